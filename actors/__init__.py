@@ -1,0 +1,1 @@
+"""Internal: everything that runs inside a Ray actor. Import it as `xla_orch.actors`."""

@@ -1,0 +1,1 @@
+"""Run XLA programs on a Ray cluster from one driver."""

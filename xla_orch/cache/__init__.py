@@ -1,0 +1,1 @@
+"""Internal: the persistent store of compiled programs."""

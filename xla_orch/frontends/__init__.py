@@ -1,0 +1,1 @@
+"""Internal: front ends, which turn a user's function into a program."""

@@ -1,0 +1,1 @@
+"""Internal: finding a Ray cluster and reserving devices on it."""

@@ -1,0 +1,55 @@
+"""A program before and after compilation, and the device that it is compiled for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xla_orch.protocol._arrays import ArraySpec, Sharding
+
+# Values of jax.config options, by name.
+Settings = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """What every front end produces. It names no rank."""
+
+    name: str
+    module: bytes  # StableHLO bytecode, with source locations for errors and profiles
+    digest: str  # of the module without its name and locations
+    inputs: tuple[ArraySpec, ...]  # only the arguments that the module keeps
+    outputs: tuple[ArraySpec, ...]
+    kept: tuple[int, ...]  # each input's position among the call's flattened arguments
+    donated: tuple[int, ...]  # positions in `inputs`
+    input_names: tuple[str, ...]  # each input as the user would write it, such as "batch['x']"
+    options: tuple[tuple[str, Any], ...] = ()  # jit's compiler_options, sorted
+    settings: Settings = ()  # the JAX options that change what the compiler does, sorted
+    tuple_args: bool = False
+    tokens: int = 0  # ordered effects: each is a leading input and output that is not listed
+    effectful: bool = False  # it may still be at work when its outputs are ready
+    cacheable: bool = True  # false when the compiler calls Python that the digest cannot see
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled program, with what only the compiler knows."""
+
+    data: bytes | memoryview | None  # None where the back end cannot serialize
+    options: bytes  # XLA's compile options; a loader changes only the device assignment
+    inputs: tuple[Sharding, ...]
+    outputs: tuple[Sharding, ...]
+    memory: dict[str, int]  # XLA's memory analysis, for one device
+    cost: dict[str, float]  # XLA's cost analysis
+
+
+@dataclass(frozen=True)
+class Target:
+    """A worker's device and toolchain: everything on its side that can change a binary."""
+
+    platform: str  # "cpu", "gpu" or "tpu"
+    lowering_platform: str  # JAX's finer name: "cpu", "cuda", "rocm" or "tpu"
+    device_kind: str
+    cores: int | None  # as in jax.sharding.AbstractDevice
+    versions: tuple[tuple[str, str], ...]  # installed jaxlib, plugins and libtpu, sorted
+    xla_flags: tuple[str, ...]  # XLA_FLAGS, and on TPU LIBTPU_INIT_ARGS, in the order given
+    cpu_features: tuple[str, ...] = ()  # of the host, sorted; only on the CPU platform
+    chip: tuple[int, ...] = ()  # a TPU device's coordinates and its core on that chip
