@@ -1,0 +1,1 @@
+"""Experiments: a YAML file, an entry function, and a folder of results."""

@@ -1,0 +1,1 @@
+"""Entry functions for the experiments under configs/."""
