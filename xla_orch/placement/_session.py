@@ -1,0 +1,200 @@
+"""The driver's connection to Ray, shared by all of its clusters."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+import ray.util.client
+from ray._private import ray_constants
+
+from xla_orch._errors import ConfigError, PlacementError
+
+_LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
+_CONNECT_SECONDS = 10
+
+
+@dataclasses.dataclass
+class _Connection:
+    identity: tuple[str, str]
+    embedded: bool
+    ours: bool  # We called ray.init, so the last user calls ray.shutdown.
+    users: int = 0
+
+
+_lock = threading.RLock()
+_current: _Connection | None = None
+
+
+class Session:
+    """One user's hold on the connection to Ray."""
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
+        self._released = False
+        self.embedded = connection.embedded
+
+    @property
+    def connected(self) -> bool:
+        """False once Ray was shut down, when most of Ray's functions would start a new one."""
+        return _identity() == self._connection.identity
+
+    def release(self) -> None:
+        """Lets go. The last holder stops an embedded Ray, or leaves one that we connected to."""
+        with _lock:
+            if self._released:
+                return
+            self._released = True
+            self._connection.users -= 1
+            if self._connection.users == 0 and self._connection.ours and self.connected:
+                ray.shutdown()
+
+
+def acquire(address: str | None) -> Session:
+    """Uses the Ray at hand (initialised, `address`, RAY_ADDRESS), or starts one on loopback."""
+    global _current
+    with _lock:
+        if ray.util.client.ray.is_connected():
+            raise _client_error("this process is connected through Ray Client (ray://)")
+        if address is not None:
+            _check_form(address, "address")
+        if ray.is_initialized():
+            _check_same_cluster(address)
+            if _current is None or _current.identity != _identity():
+                _current = _connection(embedded=False, ours=False)
+        else:
+            if address is None and (address := os.environ.get("RAY_ADDRESS") or None):
+                _check_form(address, "RAY_ADDRESS")
+            if address is None or address == "local":
+                _start_embedded()
+                _current = _connection(embedded=True, ours=True)
+            else:
+                _connect(address)
+                _current = _connection(embedded=False, ours=True)
+        _current.users += 1
+        return Session(_current)
+
+
+def _identity() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _connection(*, embedded: bool, ours: bool) -> _Connection:
+    identity = _identity()
+    assert identity is not None
+    return _Connection(identity, embedded, ours)
+
+
+def _client_error(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what}, but the driver must run inside the cluster, because it talks to workers "
+        "directly. Use `ray job submit`, or run on a node with address='auto'."
+    )
+
+
+def _split(address: str) -> tuple[str, str]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), port
+
+
+def _check_form(address: object, name: str) -> None:
+    if isinstance(address, str):
+        if "://" in address:
+            raise _client_error(f"{name} is {address!r}")
+        host, port = _split(address)
+        if address in ("auto", "local") or (host and port.isdecimal() and int(port) < 2**16):
+            return
+    raise ConfigError(f"{name} must be 'auto', 'local' or the head's 'host:port', not {address!r}.")
+
+
+def _resolve(host: str) -> set[str]:
+    if host in _LOCAL_HOSTS:  # Ray reads these as "this machine", whichever address it has.
+        return {host, ray.util.get_node_ip_address()}
+    try:
+        return {str(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    except OSError:
+        return {host}
+
+
+def _check_same_cluster(address: str | None) -> None:
+    if address in (None, "auto", "local"):
+        return
+    current = ray.get_runtime_context().gcs_address
+    (host, port), (current_host, current_port) = _split(address), _split(current)
+    if port != current_port or not _resolve(host) & _resolve(current_host):
+        raise ConfigError(
+            f"address is {address!r}, but this process is already connected to the Ray at "
+            f"{current}. Close what uses that one first, or leave address out."
+        )
+
+
+def _connect(address: str) -> None:
+    if address != "auto":
+        _check_reachable(address)
+    try:
+        _init(address=address)
+    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        raise PlacementError(f"cannot connect to Ray at address {address!r}: {error}") from error
+
+
+def _check_reachable(address: str) -> None:
+    """Ray retries a dead address for many minutes, so a typo would look like a hang."""
+    host, port = _split(address)
+    reason = None
+    for candidate in sorted(_resolve(host)):
+        try:
+            socket.create_connection((candidate, int(port)), _CONNECT_SECONDS).close()
+            return
+        except OSError as error:
+            reason = error
+    raise PlacementError(
+        f"no Ray answers at address {address!r} ({reason}). Start one with `ray start --head`, "
+        "or give neither address nor RAY_ADDRESS to have one started on this machine."
+    )
+
+
+def _start_embedded() -> None:
+    with _single_machine():
+        _init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
+
+
+@contextlib.contextmanager
+def _single_machine() -> Iterator[None]:
+    """Keeps a starting Ray on loopback and silent, then puts the process back as it was.
+
+    Ray swaps 127.0.0.1 for the outward address unless its single-machine switch is set. Its
+    child processes read the switch from the environment; this one did when Ray was imported.
+    """
+    wanted = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    before = {name: os.environ.get(name) for name in wanted}
+    switch = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(wanted)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = switch
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _init(**options: Any) -> None:
+    # ray.init takes over SIGTERM, and with it a program's own way to save and stop.
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(logging_level=logging.ERROR, **options)
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
