@@ -1,0 +1,111 @@
+"""The cache key: named parts, each of which can change the compiled code."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from xla_orch.protocol._arrays import ArraySpec, MeshSpec
+from xla_orch.protocol._programs import Program, Target
+
+# Raise it when a stored entry, or the meaning of a part, changes.
+FORMAT = 1
+
+# A flag counts unless it is known not to reach the code: a needless miss beats a stale hit.
+_INERT_FLAGS = (
+    "xla_dump_",
+    "xla_enable_dumping",
+    "xla_detailed_logging",
+    "xla_force_host_platform_device_count",
+    "xla_gpu_cuda_data_dir",
+    "xla_gpu_dump_",
+    "xla_gpu_experimental_autotune_cache_mode",
+    "xla_gpu_force_compilation_parallelism",
+    "xla_gpu_kernel_cache_file",
+    "xla_gpu_per_fusion_autotune_cache_dir",
+    "xla_gpu_shard_autotuning",
+)
+
+
+@dataclass(frozen=True)
+class Key:
+    """Equal keys mean interchangeable binaries. The other fields only serve explanations."""
+
+    parts: dict[str, str]
+    name: str = field(default="", compare=False)
+    # For each argument that the program keeps: its name, type, sharding and whether it is donated.
+    arguments: tuple[tuple[str, str, str, bool], ...] = field(default=(), compare=False)
+
+    @cached_property
+    def digest(self) -> str:
+        return _hash([FORMAT, self.parts])
+
+
+def make_key(
+    program: Program, mesh: MeshSpec, target: Target, chips: Sequence[Sequence[int]] = ()
+) -> Key:
+    """The key for a real mesh or a declared one. `chips` holds TPU coordinates in mesh order."""
+    arrays = (*program.inputs, *program.outputs)
+    axes = zip(mesh.names, mesh.sizes, mesh.types, strict=True)
+    parts = {
+        "program": _hash(
+            [program.digest, [str(array) for array in arrays], program.tuple_args, program.tokens]
+        ),
+        "shardings": _hash([array.sharding for array in arrays]),
+        "donation": _hash(sorted(program.donated)),
+        "compiler_options": _assignments(
+            (name, repr(value)) for name, value in program.options if _counts(name)
+        ),
+        "jax_settings": _assignments((name, repr(value)) for name, value in program.settings),
+        "xla_flags": _assignments(_effective_flags(target.xla_flags)),
+        "versions": _assignments(target.versions),
+        "device": f"{target.lowering_platform}: {target.device_kind}",
+        "topology": " ".join(f"{name}={size}:{kind}" for name, size, kind in axes),
+    }
+    if target.platform == "tpu":
+        parts["chips"] = " ".join(",".join(map(str, chip)) for chip in chips)
+    if target.platform == "cpu":
+        parts["cpu_features"] = " ".join(sorted(target.cpu_features))
+    donated = set(program.donated)
+    arguments = tuple(
+        (name, str(array), _placement(array), position in donated)
+        for position, (name, array) in enumerate(
+            zip(program.input_names, program.inputs, strict=True)
+        )
+    )
+    return Key(parts, program.name, arguments)
+
+
+def _effective_flags(flags: Iterable[str]) -> Iterable[tuple[str, str]]:
+    """As XLA reads them: the last of a name wins, and a bare name means true."""
+    values = {}
+    for flag in flags:
+        name, equals, value = flag.lstrip("-").partition("=")
+        if _counts(name):
+            values[name] = value if equals else "true"
+    return values.items()
+
+
+def _counts(flag: str) -> bool:
+    return not flag.startswith(_INERT_FLAGS)
+
+
+def _assignments(pairs: Iterable[tuple[str, str]]) -> str:
+    # A value with a space in it is quoted, so that it cannot pass for two.
+    return " ".join(
+        f"{name}={json.dumps(value) if ' ' in value else value}" for name, value in sorted(pairs)
+    )
+
+
+def _placement(array: ArraySpec) -> str:
+    if array.sharding is None:
+        return "unspecified"
+    spec, memory_kind, layout = array.sharding
+    text = f"P({', '.join(map(repr, spec))})"
+    text += f" in {memory_kind}" if memory_kind else ""
+    return text + (f" with layout {layout}" if layout else "")
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,218 @@
+"""The persistent cache as a running job sees it. Its failures are warnings, never errors."""
+
+import contextlib
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from xla_orch._errors import CacheWarning
+from xla_orch.cache import _entry
+from xla_orch.cache._folder import Folder, Location, find_folder
+from xla_orch.cache._key import Key
+from xla_orch.cache._upkeep import (
+    CRASH_LIFETIME,
+    CRASHED,
+    ENTRY,
+    Stored,
+    file_name,
+    label_of,
+    parse_size,
+    scan,
+    stored_key,
+    surplus,
+)
+from xla_orch.protocol._programs import Binary, Program
+
+DEFAULT_SIZE = 10 << 30
+
+# Misses come in bursts, and listing a bucket for each would cost more than compiling.
+_LISTING_LIFETIME = 30.0
+_NEIGHBOURS = 8
+
+
+def open_cache(location: Location = None, size: int | str | None = None) -> "Cache":
+    """Open the cache that a cluster's `cache_dir` and `cache_size` name."""
+    return Cache(find_folder(location), size_cap(size))
+
+
+def size_cap(size: int | str | None) -> int:
+    if size is not None:
+        return parse_size(size, "cache_size")
+    return parse_size(os.environ.get("XLA_ORCH_CACHE_SIZE") or DEFAULT_SIZE, "XLA_ORCH_CACHE_SIZE")
+
+
+class Cache:
+    """Safe to share among threads and jobs. It takes no file lock, so no job waits for another."""
+
+    def __init__(self, folder: Folder | None, size: int) -> None:
+        self.location = folder.location if folder else None
+        self._folder = folder
+        self._size = size
+        self._lock = threading.Lock()
+        self._warned: set[str] = set()
+        self._listing: tuple[float, list[Stored]] | None = None
+        self._damage: dict[str, str] = {}
+        self._eviction_due = False
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="xla_orch-cache")
+        if folder:
+            try:
+                folder.create()
+            except OSError as error:
+                self._folder = None
+                self._cannot("write to", error)
+
+    def get(self, key: Key) -> Binary | None:
+        """The stored binary, if there is a sound one. A damaged entry is reported and removed."""
+        if binary := self._read(file_name(key), key):
+            return binary
+        # The same program may have been stored under another function's name.
+        for name in self._names(key, ENTRY) - {file_name(key)}:
+            if binary := self._read(name, key):
+                return binary
+        return None
+
+    def put(self, key: Key, program: Program, binary: Binary) -> None:
+        """Store a binary. Uploads and eviction go on in the background until `close`."""
+        folder = self._folder
+        if folder is None or binary.data is None or not program.cacheable:
+            return
+        if len(binary.data) > self._size:
+            self._warn_once(
+                "size",
+                f"{key.name} is not cached: its {len(binary.data)} bytes exceed the cache_size of "
+                f"{self._size}.",
+            )
+        elif folder.remote:
+            self._later(lambda: self._write(folder, key, binary))
+        else:
+            self._write(folder, key, binary)
+
+    def discard(self, key: Key) -> None:
+        """Remove an entry, as when the runtime refuses it."""
+        if folder := self._folder:
+            for name in {file_name(key), *self._names(key, ENTRY)}:
+                with contextlib.suppress(Exception):  # the put that follows will say so
+                    folder.remove(name)
+
+    def mark_crashed(self, key: Key) -> None:
+        """Tell later runs that a worker died while it loaded this program's binary."""
+        self.discard(key)
+        if folder := self._folder:
+            try:
+                folder.write(file_name(key, CRASHED), [b"A worker died loading this program.\n"])
+            except Exception as error:
+                self._cannot("write to", error)
+            self._listing = None
+
+    def crashed(self, key: Key) -> bool:
+        """Whether this program's binary is suspected of killing the worker that loads it."""
+        return any(
+            stored.digest == key.digest and stored.kind == CRASHED and stored.age < CRASH_LIFETIME
+            for stored in self._scan()
+        )
+
+    def damage(self, key: Key) -> str | None:
+        """What was wrong with the entry that `get` last dropped for this key."""
+        return self._damage.pop(key.digest, None)
+
+    def neighbours(self, key: Key) -> list[Key]:
+        """The keys of the most recently used entries for functions of the same name."""
+        label, folder, keys = label_of(key.name), self._folder, []
+        if folder is None:
+            return []
+        alike = [stored for stored in self._scan() if (stored.label, stored.kind) == (label, ENTRY)]
+        for stored in alike[:_NEIGHBOURS]:
+            with contextlib.suppress(Exception):  # only an explanation is at stake
+                keys.append(stored_key(folder, stored))
+        return keys
+
+    def close(self) -> None:
+        """Wait for uploads and eviction."""
+        self._background.shutdown()
+
+    def _read(self, name: str, key: Key) -> Binary | None:
+        folder = self._folder
+        if folder is None:
+            return None
+        try:
+            binary = _entry.decode(folder.read(name), key.digest)
+        except FileNotFoundError:
+            return None
+        except _entry.Damaged as damage:
+            self._damage[key.digest] = str(damage)
+            with contextlib.suppress(Exception):
+                folder.remove(name)
+            warn(
+                f"The cache entry for {key.name} in {self.location} is damaged: {damage}. "
+                "The program is compiled again and the entry replaced."
+            )
+            return None
+        except Exception as error:  # each fsspec back end has exceptions of its own
+            self._unreadable(error)
+            return None
+        self._later(lambda: folder.touch(name))
+        return binary
+
+    def _write(self, folder: Folder, key: Key, binary: Binary) -> None:
+        try:
+            folder.write(file_name(key), _entry.encode(key, binary))
+        except Exception as error:
+            self._cannot("write to", error)
+        if not self._eviction_due:
+            self._eviction_due = True
+            if folder.remote:  # already in the background, where close() may bar new work
+                self._evict(folder)
+            else:
+                self._later(lambda: self._evict(folder))
+
+    def _evict(self, folder: Folder) -> None:
+        self._eviction_due = False
+        files = scan(folder)
+        self._listing = (time.monotonic(), files)
+        for stored in surplus(files, self._size):
+            folder.remove(stored.file.name)
+
+    def _later(self, job: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # closed
+            self._background.submit(job)
+
+    def _names(self, key: Key, kind: str) -> set[str]:
+        return {s.file.name for s in self._scan() if (s.digest, s.kind) == (key.digest, kind)}
+
+    def _scan(self) -> list[Stored]:
+        folder, listing = self._folder, self._listing
+        if folder is None:
+            return []
+        if listing is None or time.monotonic() - listing[0] > _LISTING_LIFETIME:
+            try:
+                listing = self._listing = (time.monotonic(), scan(folder))
+            except Exception as error:
+                self._unreadable(error)
+                return []
+        return listing[1]
+
+    def _unreadable(self, error: Exception) -> None:
+        if self._folder and self._folder.remote:
+            self._folder = None  # or every program would sit through the client's retries
+        self._cannot("read", error)
+
+    def _cannot(self, verb: str, error: Exception) -> None:
+        self._warn_once(
+            "storage",
+            f"Cannot {verb} the compile cache {self.location} ({type(error).__name__}: {error}). "
+            "The run goes on, and compiles what it cannot find there.",
+        )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        with self._lock:
+            if topic in self._warned:
+                return
+            self._warned.add(topic)
+        warn(message)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CacheWarning, stacklevel=2)

@@ -1,0 +1,95 @@
+"""What a cache folder holds: file names, listing, verifying and evicting."""
+
+import re
+import time
+from typing import NamedTuple
+
+from xla_orch._errors import ConfigError
+from xla_orch.cache import _entry
+from xla_orch.cache._folder import File, Folder
+from xla_orch.cache._key import Key
+
+ENTRY = ".entry"
+CRASHED = ".crashed"
+
+# A machine that was taken away during a load looks like a crash, so the suspicion wears off.
+CRASH_LIFETIME = 7 * 24 * 3600
+# A temporary file this old has lost its writer.
+_LEFTOVER_AGE = 3600
+
+# Only files with such a name are ever read or removed: the folder may hold the user's own.
+_OURS = re.compile(
+    r"(?P<label>\w{1,40})-(?P<digest>[0-9a-f]{64})"
+    r"(?P<kind>\.entry|\.crashed)(?P<leftover>\.[0-9a-f]{32}\.tmp|\.used)?",
+    re.ASCII,
+)
+
+
+class Stored(NamedTuple):
+    """A file of the cache, as far as its name and a listing tell."""
+
+    file: File
+    label: str
+    digest: str
+    kind: str  # ENTRY, CRASHED, or "" for what an interrupted write or removal left behind
+
+    @property
+    def age(self) -> float:
+        return time.time() - self.file.used
+
+
+def label_of(name: str) -> str:
+    """A program's name as it appears in file names."""
+    return re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:40] or "program"
+
+
+def file_name(key: Key, kind: str = ENTRY) -> str:
+    return f"{label_of(key.name)}-{key.digest}{kind}"
+
+
+def scan(folder: Folder) -> list[Stored]:
+    """The cache's files, the most recently used first."""
+    found = [
+        Stored(file, match["label"], match["digest"], "" if match["leftover"] else match["kind"])
+        for file in folder.files()
+        if (match := _OURS.fullmatch(file.name))
+    ]
+    return sorted(found, key=lambda stored: stored.file.used, reverse=True)
+
+
+def stored_key(folder: Folder, stored: Stored) -> Key:
+    """Read an entry's header alone."""
+    if stored.file.size < _entry.PREAMBLE.size:
+        raise _entry.Damaged("it is truncated")
+    start = folder.read(stored.file.name, min(1 << 16, stored.file.size))
+    if (end := _entry.header_end(start)) > len(start):
+        start = folder.read(stored.file.name, min(end, stored.file.size))
+    return _entry.read_key(start)
+
+
+def surplus(files: list[Stored], size: int, unused_for: float | None = None) -> list[Stored]:
+    """Which files of a scan must go for the rest to fit in `size` bytes."""
+    doomed, total = [], 0
+    for stored in files:
+        if stored.kind == ENTRY:
+            total += stored.file.size
+            stale = unused_for is not None and stored.age > unused_for
+            if total > size or stale:
+                doomed.append(stored)
+        elif stored.age > (CRASH_LIFETIME if stored.kind == CRASHED else _LEFTOVER_AGE):
+            doomed.append(stored)
+    return doomed
+
+
+def parse_size(size: int | float | str, what: str) -> int:
+    """Bytes, from a number or from text such as "10GiB"."""
+    if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < 1 << 63:
+        return int(size)
+    if isinstance(size, str) and re.fullmatch(r"\s*[\d.]+\s*([kmgtp]i?b|B)?\s*", size, re.I):
+        import pydantic
+
+        try:
+            return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
+        except pydantic.ValidationError:
+            pass
+    raise ConfigError(f"{what} must be a number of bytes or a size such as '10GiB', not {size!r}")
