@@ -14,7 +14,7 @@ from xla_orch.cache._entry import Buffer
 
 Location = str | os.PathLike[str] | Literal[False] | None
 
-_CHUNK = 32 << 20
+_CHUNK = 16 << 20
 _USED = ".used"
 
 
@@ -46,7 +46,7 @@ def find_folder(location: Location) -> Folder | None:
         location = os.environ.get("XLA_ORCH_CACHE_DIR") or _default_location()
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise ConfigError(f"cache_dir must be a folder, a URL, None or False, not {location!r}")
-    text = os.fspath(location).removeprefix("file://")
+    text = os.fspath(location).removeprefix("file://").removeprefix("local://")
     return RemoteFolder(text) if "://" in text else LocalFolder(text)
 
 
@@ -158,11 +158,11 @@ class RemoteFolder:
     def read(self, name: str, size: int = -1) -> Buffer:
         path = f"{self._root}/{name}"
         if size >= 0:
-            return self._fs.cat_file(path, 0, size)
+            return self._fs.cat_file(path, start=0, end=size)
         # In chunks, since a client that joins the pieces of a download holds it twice or more.
         whole = memoryview(bytearray(self._fs.size(path)))
         for start in range(0, len(whole), _CHUNK):
-            chunk = self._fs.cat_file(path, start, min(start + _CHUNK, len(whole)))
+            chunk = self._fs.cat_file(path, start=start, end=min(start + _CHUNK, len(whole)))
             whole[start : start + len(chunk)] = chunk
         return whole
 

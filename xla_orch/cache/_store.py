@@ -20,6 +20,7 @@ from xla_orch.cache._upkeep import (
     file_name,
     label_of,
     parse_size,
+    read_entry,
     scan,
     stored_key,
     surplus,
@@ -79,13 +80,7 @@ class Cache:
         folder = self._folder
         if folder is None or binary.data is None or not program.cacheable:
             return
-        if len(binary.data) > self._size:
-            self._warn_once(
-                "size",
-                f"{key.name} is not cached: its {len(binary.data)} bytes exceed the cache_size of "
-                f"{self._size}.",
-            )
-        elif folder.remote:
+        if folder.remote:
             self._later(lambda: self._write(folder, key, binary))
         else:
             self._write(folder, key, binary)
@@ -138,7 +133,7 @@ class Cache:
         if folder is None:
             return None
         try:
-            binary = _entry.decode(folder.read(name), key.digest)
+            binary = read_entry(folder, name, key.digest)
         except FileNotFoundError:
             return None
         except _entry.Damaged as damage:
@@ -157,8 +152,14 @@ class Cache:
         return binary
 
     def _write(self, folder: Folder, key: Key, binary: Binary) -> None:
+        pieces = _entry.encode(key, binary)
+        if (size := sum(map(len, pieces))) > self._size:
+            return self._warn_once(
+                "size",
+                f"{key.name} is not cached: its {size} bytes exceed the cache_size, {self._size}.",
+            )
         try:
-            folder.write(file_name(key), _entry.encode(key, binary))
+            folder.write(file_name(key), pieces)
         except Exception as error:
             self._cannot("write to", error)
         if not self._eviction_due:

@@ -1,5 +1,6 @@
 """What a cache folder holds: file names, listing, verifying and evicting."""
 
+import contextlib
 import re
 import time
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from xla_orch._errors import ConfigError
 from xla_orch.cache import _entry
 from xla_orch.cache._folder import File, Folder
 from xla_orch.cache._key import Key
+from xla_orch.protocol._programs import Binary
 
 ENTRY = ".entry"
 CRASHED = ".crashed"
@@ -57,6 +59,15 @@ def scan(folder: Folder) -> list[Stored]:
     return sorted(found, key=lambda stored: stored.file.used, reverse=True)
 
 
+def read_entry(folder: Folder, name: str, digest: str) -> Binary:
+    """Read and check a whole entry."""
+    if folder.remote:
+        # A download takes several requests, between which another job may replace the object.
+        with contextlib.suppress(_entry.Damaged):
+            return _entry.decode(folder.read(name), digest)
+    return _entry.decode(folder.read(name), digest)
+
+
 def stored_key(folder: Folder, stored: Stored) -> Key:
     """Read an entry's header alone."""
     if stored.file.size < _entry.PREAMBLE.size:
@@ -85,11 +96,16 @@ def parse_size(size: int | float | str, what: str) -> int:
     """Bytes, from a number or from text such as "10GiB"."""
     if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < 1 << 63:
         return int(size)
-    if isinstance(size, str) and re.fullmatch(r"\s*[\d.]+\s*([kmgtp]i?b|B)?\s*", size, re.I):
+    if isinstance(size, str) and re.fullmatch(r"\s*(\d*\.)?\d+\s*([kmgtp]i?b|B)?\s*", size, re.I):
         import pydantic
 
-        try:
-            return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
-        except pydantic.ValidationError:
-            pass
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
     raise ConfigError(f"{what} must be a number of bytes or a size such as '10GiB', not {size!r}")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024 or unit == "GiB":
+            break
+        size /= 1024
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"

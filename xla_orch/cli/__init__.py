@@ -11,6 +11,7 @@ __all__ = ["main"]
 
 # Each command's module and name there. A module is imported only when its command is wanted.
 _COMMANDS: dict[str, str] = {
+    "cache": "_cache:cache",
     # "name": "_module:function",
 }
 
