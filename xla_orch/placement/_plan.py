@@ -13,7 +13,7 @@ _CPU_SLIVER = 0.001
 # An idle worker that has imported Ray and JAX. Memory is the only bound on workers sharing cores.
 _WORKER_BYTES = 384 * 2**20
 # One CPU worker already uses every core, so more than a few to a node only cost memory.
-_DEFAULT_CPU_WORKERS_PER_NODE = 4
+_CPU_WORKERS_PER_NODE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,43 +73,34 @@ class Node:
 
 
 @dataclasses.dataclass(frozen=True)
-class NodeType:
-    """A kind of node that the autoscaler may start, and how many of them may exist."""
-
-    resources: Mapping[str, float]
-    limit: float
-
-
-@dataclasses.dataclass(frozen=True)
 class Inventory:
-    """What a Ray cluster has, and what it could grow to."""
+    """What a Ray cluster has. `may_grow` says that more nodes can be expected."""
 
     nodes: Sequence[Node]
-    node_types: Sequence[NodeType] = ()
     embedded: bool = False
+    may_grow: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`devices` equal bundles. `grows` means that they fit only once the autoscaler adds nodes."""
+    """`devices` equal bundles, on any nodes but the excluded ones."""
 
-    platform: str
     devices: int
     bundle: Mapping[str, float]
     excluded: Sequence[Node]
-    grows: bool
+    shortage: str | None  # Why the present nodes will not do, if only new ones can help.
 
 
 def choose_platform(request: Request, inventory: Inventory) -> str:
-    """The platform asked for, or else the best that the cluster has or can start."""
+    """The platform asked for, or else the best that the cluster has."""
     if request.topology is not None:
         return "tpu"
     if request.platform is not None and request.platform != "auto":
         return request.platform
-    for kinds in (split_excluded(request, inventory)[0], inventory.node_types):
-        for platform in ("tpu", "gpu"):
-            if any(kind.resources.get(RESOURCES[platform]) for kind in kinds):
-                return platform
+    # Excluded nodes count: losing the last GPU must be an error, not a move to the CPU.
+    for platform in ("tpu", "gpu"):
+        if any(node.resources.get(RESOURCES[platform]) for node in inventory.nodes):
+            return platform
     return "cpu"
 
 
@@ -124,19 +115,19 @@ def bundle_for(platform: str, request: Request, inventory: Inventory) -> dict[st
     """The Ray resources of one worker."""
     cpus = request.cpus_per_worker
     if cpus is None:
-        cpus = 0 if inventory.embedded else 1
-    if platform == "cpu":
-        return {"CPU": max(cpus, _CPU_SLIVER)}
-    return {RESOURCES[platform]: 1, **({"CPU": max(cpus, _CPU_SLIVER)} if cpus else {})}
+        # A device already limits its node's workers, and nothing else uses an embedded Ray.
+        cpus = 1 if platform == "cpu" and not inventory.embedded else 0
+    bundle = {} if platform == "cpu" else {RESOURCES[platform]: 1.0}
+    if cpus or not bundle:
+        bundle["CPU"] = max(cpus, _CPU_SLIVER)
+    return bundle
 
 
-def fits(bundle: Mapping[str, float], resources: Mapping[str, float]) -> int:
-    """How many workers a node with these resources holds."""
-    count = min(int(resources.get(name, 0) / amount + 1e-6) for name, amount in bundle.items())
-    if bundle.keys() == {"CPU"} and bundle["CPU"] < 1 and "memory" in resources:
-        count = min(
-            count, max(int(resources.get("CPU", 0)), int(resources["memory"] / _WORKER_BYTES))
-        )
+def fits(bundle: Mapping[str, float], node: Node) -> int:
+    """How many workers a node holds."""
+    count = min(int(node.resources.get(name, 0) / each + 1e-6) for name, each in bundle.items())
+    if bundle == {"CPU": _CPU_SLIVER} and "memory" in node.resources:
+        count = min(count, max(1, int(node.resources["memory"] / _WORKER_BYTES)))
     return count
 
 
@@ -144,60 +135,57 @@ def plan_workers(platform: str, request: Request, inventory: Inventory) -> Plan:
     """Plans CPU or GPU workers, and refuses a request that can never fit."""
     nodes, excluded = split_excluded(request, inventory)
     bundle = bundle_for(platform, request, inventory)
-    room = [fits(bundle, node.resources) for node in nodes]
-    grown = [
-        (each, kind.limit)
-        for kind in inventory.node_types
-        if (each := fits(bundle, kind.resources))
-    ]
-    # An excluded node still counts against its group's limit.
-    most = sum(each * limit for each, limit in grown)
-    most = max(sum(room), most - sum(fits(bundle, node.resources) for node in excluded))
+    room = [fits(bundle, node) for node in nodes]
     devices = request.devices
-    if devices is None:
-        cap = _DEFAULT_CPU_WORKERS_PER_NODE if platform == "cpu" else math.inf
-        if inventory.embedded and platform == "cpu":
-            cap = min(cap, sum(node.resources.get("CPU", 1) for node in nodes))
-        sizes = room if any(room) else [each for each, _ in grown[:1]]
-        devices = max(1, int(sum(min(size, cap) for size in sizes)))
-    plan = Plan(platform, devices, bundle, excluded, grows=devices > sum(room))
-    if devices > most:
-        raise PlacementError(_shortage(plan, nodes, int(most), bool(inventory.node_types)))
-    return plan
+    if devices is None and platform == "cpu":
+        cores = [math.ceil(node.resources.get("CPU", 0)) for node in nodes]
+        devices = sum(min(*pair, _CPU_WORKERS_PER_NODE) for pair in zip(room, cores, strict=True))
+    devices = devices or sum(room) or 1
+    shortage = None
+    if devices > sum(room):
+        shortage = _shortage(RESOURCES[platform], devices, bundle, nodes, excluded)
+        if not inventory.may_grow:
+            raise PlacementError(shortage)
+    return Plan(devices, bundle, excluded, shortage)
 
 
 def describe(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
 
 
-def without(excluded: Sequence[Node]) -> str:
-    """Words that follow "the Ray cluster" when some of its nodes were left out."""
-    return f", without {', '.join(node.address for node in excluded)}," if excluded else ""
+def cluster_without(excluded: Sequence[Node]) -> str:
+    left_out = ", ".join(dict.fromkeys(node.address for node in excluded))
+    return f"the Ray cluster, without {left_out}," if excluded else "the Ray cluster"
 
 
 def absent(resource: str, excluded: Sequence[Node]) -> str:
     return (
-        f"platform={resource.lower()!r} needs the Ray resource {resource}, and the Ray cluster"
-        f"{without(excluded)} has none. `ray status` lists what it has."
+        f"platform={resource.lower()!r} needs the Ray resource {resource}, and "
+        f"{cluster_without(excluded)} has none. `ray status` lists what it has."
     )
 
 
-def _shortage(plan: Plan, nodes: Sequence[Node], most: int, autoscaling: bool) -> str:
-    resource = RESOURCES[plan.platform]
-    totals = {name: sum(node.resources.get(name, 0) for node in nodes) for name in plan.bundle}
-    if not totals[resource] and not most:
-        return absent(resource, plan.excluded)
-    asked = f"devices={plan.devices} needs"
-    cluster = f"the Ray cluster{without(plan.excluded)}"
-    if plan.bundle == {"CPU": _CPU_SLIVER}:
+def _shortage(
+    resource: str,
+    devices: int,
+    bundle: Mapping[str, float],
+    nodes: Sequence[Node],
+    excluded: Sequence[Node],
+) -> str:
+    holders = [node for node in nodes if node.resources.get(resource)]
+    if not holders:
+        return absent(resource, excluded)
+    totals = {name: sum(node.resources.get(name, 0) for node in holders) for name in bundle}
+    room = sum(fits(bundle, node) for node in holders)
+    if bundle == {"CPU": _CPU_SLIVER}:
         return (
-            f"{asked} {plan.devices * _WORKER_BYTES / 2**30:.1f} GiB of memory for its CPU workers, "
-            f"and {cluster} has memory for {most}. Ask for fewer devices."
+            f"devices={devices} needs memory for {devices} CPU workers, and "
+            f"{cluster_without(excluded)} has memory for {room}. Ask for fewer devices."
         )
     advice = "Ask for fewer devices or add nodes"
-    if "CPU" in plan.bundle and (plan.platform == "cpu" or totals[resource] >= plan.devices):
+    if resource == "CPU" or totals[resource] >= devices:
         advice += ", or lower cpus_per_worker (0 shares cores)"
     return (
-        f"{asked} {describe(plan.bundle)} for each worker, and {cluster} has {describe(totals)}: "
-        f"room for {most}{' once fully grown' if autoscaling else ''}. {advice}."
+        f"devices={devices} needs {describe(bundle)} for each worker, and "
+        f"{cluster_without(excluded)} has {describe(totals)}: room for {room}. {advice}."
     )

@@ -3,21 +3,27 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
+import ray.util.tpu
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from xla_orch._errors import PlacementError
-from xla_orch.placement import _plan
-from xla_orch.placement._plan import Inventory, Node, Plan, Request
+from xla_orch.placement import _autoscaler, _plan, _tpu
+from xla_orch.placement._plan import Inventory, Node, Request
 from xla_orch.placement._session import Session
 
-__all__ = ["Request", "Reservation", "Slot", "reserve"]
+__all__ = ["Request", "Reservation", "Slot", "live_nodes", "reserve"]
 
 _log = logging.getLogger("xla_orch")
+
+_NODE_ID = "ray.io/node-id"
+_GROW_SECONDS = 900.0  # A cloud needs minutes to boot a machine and pull an image.
+_BUSY_SECONDS = 60.0
+_QUIET_SECONDS = 3.0  # What the last cluster held takes a moment to come free.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,67 +36,183 @@ class Slot:
     node_id: str
 
 
-@dataclasses.dataclass
 class Reservation:
     """Slots by rank. Ray frees them, and kills their actors, on release or when the driver ends."""
 
-    platform: str
-    slots: list[Slot]
-    _session: Session
-    _groups: list[PlacementGroup]
+    def __init__(self, platform: str, session: Session) -> None:
+        self.platform = platform
+        self.slots: list[Slot] = []
+        self._session = session
+        self._groups: list[PlacementGroup] = []
+
+    def hold(self, group: PlacementGroup) -> PlacementGroup:
+        self._groups.append(group)
+        return group
 
     def release(self) -> None:
         while self._groups and self._session.connected:
             ray.util.remove_placement_group(self._groups.pop())
 
 
+def live_nodes() -> list[Node]:
+    return [
+        Node(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            resources=node["Resources"],
+            labels=node["Labels"],
+            hostname=node["NodeManagerHostname"],
+            name=node["NodeName"],
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
 def reserve(request: Request, session: Session) -> Reservation:
-    inventory = Inventory(_nodes(), (), session.embedded)
-    platform = _plan.choose_platform(request, inventory)
-    plan = _plan.plan_workers(platform, request, inventory)
-    selector = {"ray.io/node-id": f"!in({','.join(n.id for n in plan.excluded)})"}
-    group = ray.util.placement_group(
-        [dict(plan.bundle)] * plan.devices,
-        strategy="PACK",
-        bundle_label_selector=[selector] * plan.devices if plan.excluded else None,
-    )
-    reservation = Reservation(platform, [], session, [group])
+    """Holds a device for each worker, waiting only where waiting can help."""
+    autoscaled = not session.embedded and _autoscaler.present()
+    # Whoever sets a time to wait on a fixed cluster may be starting its nodes by other means.
+    may_grow = autoscaled or (not session.embedded and bool(request.timeout))
+    inventory = Inventory(live_nodes(), session.embedded, may_grow)
+    for name in request.exclude_nodes or ():
+        if not any(node.answers_to(name) for node in inventory.nodes):
+            _log.warning("exclude_nodes names %r, which is no live node of the Ray cluster.", name)
+    reservation = Reservation(_plan.choose_platform(request, inventory), session)
+    fill = _fill_slice if reservation.platform == "tpu" else _fill_workers
     try:
-        _wait(group, plan)
-        nodes = {node.id: node for node in _nodes()}
-        placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        for index in sorted(placed, key=lambda i: (nodes[placed[i]].address, placed[i], i)):
-            options = {
-                "num_cpus": plan.bundle.get("CPU", 0),
-                "num_gpus": plan.bundle.get("GPU", 0),
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
-            }
-            reservation.slots.append(Slot(options, {}, nodes[placed[index]].address, placed[index]))
+        fill(reservation, request, inventory, _Waiter(request.timeout, autoscaled))
     except BaseException:
         reservation.release()
         raise
     return reservation
 
 
-def _nodes() -> Sequence[Node]:
-    return [
-        Node(
-            n["NodeID"],
-            n["NodeManagerAddress"],
-            n["Resources"],
-            n["Labels"],
-            n["NodeManagerHostname"],
-            n["NodeName"],
+class _Waiter:
+    """Waits for resources under one deadline, and says what for."""
+
+    def __init__(self, timeout: float | None, autoscaled: bool) -> None:
+        self._autoscaled = autoscaled
+        self._start = time.monotonic()
+        default = _GROW_SECONDS if autoscaled else _BUSY_SECONDS
+        self._timeout = default if timeout is None else timeout
+
+    def for_group(self, group: PlacementGroup, wanted: str, shortage: str | None) -> None:
+        verdict = _autoscaler.Verdict(group) if shortage and self._autoscaled else None
+
+        def ready() -> bool:
+            if group.wait(1):  # Unlike group.ready(), this starts no worker process.
+                return True
+            if verdict is not None and verdict.hopeless():
+                raise PlacementError(f"{shortage} Ray's autoscaler cannot add what is missing.")
+            return False
+
+        self.until(ready, wanted, growing=shortage is not None)
+
+    def until(self, ready: Callable[[], bool], wanted: str, *, growing: bool) -> None:
+        why = "the Ray cluster has to grow" if growing else "other work holds them now"
+        announced = False
+        while not ready():
+            waited = time.monotonic() - self._start
+            if waited >= self._timeout:
+                raise PlacementError(
+                    f"waited {waited:.0f} s for {wanted}: {why}. See `ray status`, or wait longer "
+                    "with placement_timeout."
+                )
+            if not announced and (growing or waited >= _QUIET_SECONDS):
+                _log.warning("Waiting up to %.0f s for %s: %s.", self._timeout, wanted, why)
+                announced = True
+
+
+def _fill_workers(
+    reservation: Reservation, request: Request, inventory: Inventory, waiter: _Waiter
+) -> None:
+    plan = _plan.plan_workers(reservation.platform, request, inventory)
+    group = ray.util.placement_group(
+        [dict(plan.bundle)] * plan.devices,
+        # Few hosts make collectives cheap, but a request for all there is means every node.
+        strategy="SPREAD" if request.devices is None else "PACK",
+        bundle_label_selector=_avoiding(plan.excluded, plan.devices),
+    )
+    total = _plan.describe({name: each * plan.devices for name, each in plan.bundle.items()})
+    waiter.for_group(reservation.hold(group), total, plan.shortage)
+    placed = _placed(group)
+    for index in sorted(placed, key=lambda i: (placed[i].address, placed[i].id, i)):
+        # Ray gives each actor its own CUDA_VISIBLE_DEVICES, so a GPU needs no environment.
+        reservation.slots.append(_slot(group, index, plan.bundle, placed[index], {}))
+
+
+def _fill_slice(
+    reservation: Reservation, request: Request, inventory: Inventory, waiter: _Waiter
+) -> None:
+    plan = _tpu.plan_slice(request, inventory)
+    wanted = f"the {plan.topology.chips} chips of a {plan.topology} TPU slice"
+    # ray.util.tpu would take the head itself, but silently, and from any slice, excluded or not.
+    head = ray.util.placement_group(
+        [{plan.topology.head_resource: 1}], bundle_label_selector=_avoiding(plan.excluded, 1)
+    )
+    waiter.for_group(reservation.hold(head), wanted, plan.shortage)
+    first_host = _placed(head)[0]
+
+    def held() -> _tpu.Slice:
+        for found in _tpu.find_slices(live_nodes()):
+            if found.hosts[0].id == first_host.id and found.topology == plan.topology:
+                return found
+        raise PlacementError(
+            f"Ray offered node {first_host.address} for a {plan.topology} slice, but its topology "
+            f"is {first_host.labels.get(_tpu.TOPOLOGY)}, or it has left the cluster."
         )
-        for n in ray.nodes()
-        if n["Alive"]
-    ]
+
+    def whole() -> bool:
+        if held().whole:
+            return True
+        time.sleep(1)
+        return False
+
+    waiter.until(whole, wanted, growing=True)
+    found = held()
+    where = {_NODE_ID: first_host.id} if len(found.hosts) == 1 else {_tpu.SLICE_NAME: found.name}
+    group = ray.util.tpu.slice_placement_group(
+        plan.topology.shape,
+        plan.topology.ray_version,
+        resources_per_bundle={"CPU": 0, **plan.bundle},
+        chips_per_vm=found.chips_per_host,
+        tpu_resource_per_chip=1,
+        bundle_label_selector=[where] * plan.topology.chips,
+    ).placement_group
+    assert group is not None
+    waiter.for_group(reservation.hold(group), wanted, None)
+    placed = _placed(group)
+    for index, env in enumerate(_tpu.chip_environments(found, plan.devices)):
+        reservation.slots.append(_slot(group, index, plan.bundle, placed[index], env))
 
 
-def _wait(group: PlacementGroup, plan: Plan) -> None:
-    deadline = time.monotonic() + 60
-    while not group.wait(1):
-        if time.monotonic() > deadline:
-            raise PlacementError(
-                f"{plan.devices} times {_plan.describe(plan.bundle)} did not come free."
-            )
+def _avoiding(nodes: Sequence[Node], bundles: int) -> list[dict[str, str]] | None:
+    if not nodes:
+        return None
+    return [{_NODE_ID: f"!in({','.join(node.id for node in nodes)})"}] * bundles
+
+
+def _placed(group: PlacementGroup) -> dict[int, Node]:
+    nodes = {node.id: node for node in live_nodes()}
+    placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    if not nodes.keys() >= set(placed.values()):
+        raise PlacementError("a node left the Ray cluster just as it was reserved. Try again.")
+    return {index: nodes[node_id] for index, node_id in placed.items()}
+
+
+def _slot(
+    group: PlacementGroup,
+    index: int,
+    bundle: Mapping[str, float],
+    node: Node,
+    env: Mapping[str, str],
+) -> Slot:
+    options: dict[str, Any] = {
+        "num_cpus": bundle.get("CPU", 0),
+        "num_gpus": bundle.get("GPU", 0),
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
+    }
+    if "TPU" in bundle:
+        options |= {"resources": {"TPU": 1}, "runtime_env": {"env_vars": dict(_tpu.RAY_ENV)}}
+    return Slot(options, env, node.address, node.id)
