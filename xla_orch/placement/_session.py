@@ -1,11 +1,14 @@
 """The driver's connection to Ray, shared by all of its clusters."""
 
+import atexit
 import contextlib
 import dataclasses
 import logging
 import os
+import shutil
 import signal
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -175,6 +178,10 @@ def _single_machine() -> Iterator[None]:
     child processes read the switch from the environment; this one did when Ray was imported.
     """
     wanted = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    if "TPU_LOG_DIR" not in os.environ and os.path.isdir("/tmp/tpu_logs"):
+        # Ray would print all that libtpu has ever logged on this machine.
+        wanted["TPU_LOG_DIR"] = tempfile.mkdtemp(prefix="tpu_logs-")
+        atexit.register(shutil.rmtree, wanted["TPU_LOG_DIR"], ignore_errors=True)
     before = {name: os.environ.get(name) for name in wanted}
     switch = ray_constants.ENABLE_RAY_CLUSTER
     os.environ.update(wanted)
