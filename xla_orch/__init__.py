@@ -1,1 +1,67 @@
 """Run XLA programs on a Ray cluster from one driver."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from xla_orch._errors import (
+    CacheWarning,
+    ConfigError,
+    Error,
+    PlacementError,
+    PreflightError,
+    ProgramError,
+    StepTimeout,
+    WorkerLost,
+)
+
+if TYPE_CHECKING:
+    from xla_orch.driver._array import Array
+    from xla_orch.driver._cluster import Cluster
+    from xla_orch.driver._fetch import block_until_ready, get, get_async
+    from xla_orch.driver._mesh import Mesh
+
+__all__ = [
+    "Array",
+    "CacheWarning",
+    "Cluster",
+    "ConfigError",
+    "Error",
+    "Mesh",
+    "PlacementError",
+    "PreflightError",
+    "ProgramError",
+    "StepTimeout",
+    "WorkerLost",
+    "block_until_ready",
+    "get",
+    "get_async",
+]
+
+# Imported on first use, so that a worker or a quick command does not load the driver.
+_MODULES = {
+    "Array": "driver._array",
+    "Cluster": "driver._cluster",
+    "Mesh": "driver._mesh",
+    "block_until_ready": "driver._fetch",
+    "get": "driver._fetch",
+    "get_async": "driver._fetch",
+}
+
+# A driver that opened an accelerator would take it from its worker. The environment is left
+# alone, since a Ray that starts here would pass it on to the workers.
+if os.environ.get("XLA_ORCH_PIN_CPU") != "0":
+    jax.config.update("jax_platforms", "cpu")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'xla_orch' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"xla_orch.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -25,7 +25,7 @@ class Program:
     settings: Settings = ()  # the JAX options that change what the compiler does, sorted
     tuple_args: bool = False
     tokens: int = 0  # ordered effects: each is a leading input and output that is not listed
-    effectful: bool = False  # it may still be at work when its outputs are ready
+    calls_python: bool = False  # it has host callbacks, which the digest does not cover
     cacheable: bool = True  # false when the compiler calls Python that the digest cannot see
 
 

@@ -1,0 +1,86 @@
+"""A worker's end of the stream."""
+
+import collections
+import io
+import os
+import socket
+import sys
+import threading
+from typing import Any
+
+from xla_orch.protocol import _wire
+from xla_orch.protocol._instructions import CREDIT, PRINT
+
+
+class Channel:
+    """One thread takes instructions. Any thread may send."""
+
+    def __init__(self, connection: socket.socket, gang: int) -> None:
+        self.queue: collections.deque[tuple[Any, int]] = collections.deque()  # message, cost
+        self.taken = 0  # the cost of the instructions that have left the queue
+        self.grant_at = _wire.GRANT_EVERY
+        self._socket = connection
+        self._gang = gang
+        self._receiver = _wire.Receiver(connection, gang)
+        self._sending = threading.RLock()
+
+    def receive(self) -> None:
+        """Waits for bytes, and queues the instructions that they complete."""
+        self._receiver.receive()
+        self.queue.extend(self._receiver.messages())
+
+    def send(self, kind: int, seq: int, value: Any) -> None:
+        with self._sending:
+            taken = self.taken
+            self.grant_at = taken + _wire.GRANT_EVERY  # every message grants credit
+            _wire.send(self._socket, self._gang, (kind, seq, taken, value))
+
+    def grant(self) -> None:
+        self.send(CREDIT, 0, None)
+
+    def forward_prints(self) -> None:
+        """Sends what Python prints to the driver, where it arrives before any later reply."""
+        sys.stdout = _Forwarder(self, "stdout", sys.stdout)
+        sys.stderr = _Forwarder(self, "stderr", sys.stderr)
+
+
+class _Forwarder(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, channel: Channel, name: str, original: Any) -> None:
+        self._channel = channel
+        self._name = name
+        self._original = original
+        self._pid = os.getpid()
+        self._line = threading.local()
+
+    def write(self, text: str) -> int:
+        if os.getpid() != self._pid:  # a forked child must not write to its parent's socket
+            return self._original.write(text)
+        *lines, self._line.start = (getattr(self._line, "start", "") + text).split("\n")
+        self._send(lines)
+        return len(text)
+
+    def flush(self) -> None:
+        if os.getpid() != self._pid:
+            self._original.flush()
+        elif start := getattr(self._line, "start", ""):
+            self._line.start = ""
+            self._send([start])
+
+    def _send(self, lines: list[str]) -> None:
+        try:
+            if lines:
+                self._channel.send(PRINT, 0, (self._name, lines))
+        except OSError:
+            self._original.write("\n".join(lines) + "\n")
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._original.fileno()
+
+    @property
+    def buffer(self) -> Any:
+        return self._original.buffer

@@ -1,0 +1,92 @@
+"""Compiles programs and loads their binaries on a worker."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from xla_orch import _jax
+from xla_orch.actors._programs import Loaded
+from xla_orch.actors._state import Instruction, State
+from xla_orch.frontends import _pickling
+from xla_orch.frontends._build import build
+from xla_orch.protocol import _wire
+from xla_orch.protocol._programs import Settings
+
+# A program's host callbacks: none, the id of the TRACE that left them here, or a parcel.
+Callbacks = None | int | _pickling.Parcel
+
+
+class Compiler:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def compile(self, instruction: Instruction) -> None:
+        """Compiles on a thread of its own, so that this rank goes on executing."""
+        threading.Thread(target=self._compile, args=(instruction,), daemon=True).start()
+
+    def _compile(self, instruction: Instruction) -> None:
+        _, seq, _, mesh, program, callbacks = instruction
+        state = self._state
+        start = time.perf_counter()
+        try:
+            if isinstance(callbacks, int):  # only this rank's module points at this rank's Python
+                program = replace(program, module=state.objects[callbacks].program.module)
+            with state.timings.span(program.name, "compile"):
+                functions = self._callbacks(callbacks)
+                executable, binary = build(program, mesh, state.device.devices(mesh), functions)
+        except BaseException as error:
+            state.reply(seq, state.fault(instruction, f"compiling {program.name!r}", error))
+            return
+        state.timings.count_compile(time.perf_counter() - start)
+        state.objects[seq] = (executable, functions)
+        data = binary.data and _wire.blob(binary.data)
+        state.reply(seq, replace(binary, data=data))
+
+    def load(self, instruction: Instruction) -> None:
+        _, seq, _, program_id, mesh, program, binary, callbacks, compiled = instruction
+        state = self._state
+        try:
+            with state.timings.span(program.name, "load"):
+                if compiled is not None:
+                    executable, functions = state.objects[compiled]
+                else:
+                    functions = self._callbacks(callbacks)
+                    devices = state.device.devices(mesh)
+                    executable = _jax.load_binary(
+                        bytes(binary.data), binary.options, devices, functions
+                    )
+                loaded = Loaded(state, executable, program, binary, mesh)
+                loaded.callbacks = functions
+        except BaseException as error:
+            state.reply(seq, state.fault(instruction, f"loading {program.name!r}", error))
+            return
+        state.objects[program_id] = loaded
+        state.reply(seq, None)
+
+    def _callbacks(self, callbacks: Callbacks) -> list[Any]:
+        if callbacks is None:
+            return []
+        if isinstance(callbacks, int):
+            lowering = self._state.objects[callbacks]
+            return [self._hosted(found, lowering.settings) for found in lowering.callbacks]
+        with _pickling.unpacked(callbacks) as functions:
+            return [self._hosted(function, _jax.settings()) for function in functions]
+
+    def _hosted(self, function: Any, settings: Settings) -> Any:
+        """A callback that runs under the driver's settings, and shows in health checks."""
+        if not callable(function):  # a TPU's callbacks are native objects
+            return function
+        running = self._state.in_callbacks
+        call: Callable[..., Any] = function
+
+        def hosted(*args: Any) -> Any:
+            running.add(thread := threading.get_ident())
+            try:
+                with _jax.applied(settings):
+                    return call(*args)
+            finally:
+                running.discard(thread)
+
+        return hosted

@@ -1,0 +1,120 @@
+"""Carries out a driver's instructions, one at a time and in order. It needs no Ray."""
+
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.monitoring
+
+from xla_orch.actors._channel import Channel
+from xla_orch.actors._compile import Compiler
+from xla_orch.actors._device import Device
+from xla_orch.actors._functions import Functions
+from xla_orch.actors._programs import Runner
+from xla_orch.actors._state import Instruction, State
+from xla_orch.protocol import _instructions as ops
+from xla_orch.protocol._instructions import Health
+
+_FOLD_EVERY = 2048
+
+
+class Interpreter:
+    def __init__(
+        self,
+        connection: socket.socket,
+        gang: int,
+        rank: int,
+        device_ids: Sequence[int],
+        platform: str,
+        asynchronous: bool,
+    ) -> None:
+        """`platform` is the one to lower for. An `asynchronous` device works while Python does."""
+        self.state = state = State(
+            rank, Device(rank, device_ids), Channel(connection, gang), asynchronous
+        )
+        runner, functions, compiler = Runner(state), Functions(state, platform), Compiler(state)
+        self._handlers: dict[str, Callable[[Instruction], None]] = {
+            ops.EXECUTE: runner.execute,
+            ops.FETCH: runner.fetch,
+            ops.PUT: runner.put,
+            ops.MAKE: functions.make,
+            ops.RUN: functions.run,
+            ops.TRACE: functions.trace,
+            ops.RESUME: lambda instruction: None,
+            ops.COMPILE: compiler.compile,
+            ops.LOAD: compiler.load,
+            ops.STATS: self._stats,
+        }
+        self._current: tuple[Instruction, float] | None = None  # and since when
+        self._last = 0
+        self._thread = 0
+        jax.monitoring.register_event_duration_secs_listener(self._count_users_compile)
+
+    def serve(self) -> None:
+        """Returns when the driver hangs up."""
+        self._thread = threading.get_ident()
+        state, handlers, clock = self.state, self._handlers, time.perf_counter
+        channel, queue = state.channel, state.channel.queue
+        drop_array, drop_object = state.arrays.pop, state.objects.pop
+        countdown = _FOLD_EVERY
+        try:
+            while True:
+                while not queue:
+                    channel.receive()
+                (frees, instruction), cost = queue.popleft()
+                if state.halted:
+                    continue
+                channel.taken += cost
+                for dropped in frees:
+                    if drop_array(dropped, None) is None:
+                        drop_object(dropped, None)
+                self._current = (instruction, clock())
+                try:
+                    handlers[instruction[0]](instruction)
+                except Exception as error:  # handlers report all that users can cause
+                    state.halt(instruction, state.fault(instruction, "the worker", error))
+                self._last = instruction[1]
+                self._current = instruction = None  # its blobs may be large
+                if channel.taken >= channel.grant_at:
+                    channel.grant()
+                if not (countdown := countdown - 1):
+                    countdown = _FOLD_EVERY
+                    state.timings.fold()
+        except OSError:
+            return
+
+    def _stats(self, instruction: Instruction) -> None:
+        state = self.state
+        state.drain()
+        state.reply(instruction[1], state.timings.report(len(state.arrays), instruction[3]))
+
+    def _count_users_compile(self, event: str, duration_secs: float, **_: Any) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            self.state.timings.count_compile(duration_secs)
+
+    def health(self) -> Health:
+        """For any thread but the one that serves."""
+        state = self.state
+        last = self._last
+        current = (state.watcher and state.watcher.oldest()) or self._current
+        frames = sys._current_frames()
+        callbacks = [frames[thread] for thread in list(state.in_callbacks) if thread in frames]
+        frame = callbacks[0] if callbacks else frames.get(self._thread)
+        stack = "".join(traceback.format_stack(frame)) if frame else ""
+        if current is None:
+            made = max([last, *state.arrays, *state.objects]) if not state.halted else 0
+            return Health(made, last, 0, None, False, 0.0, stack, False, time.process_time())
+        (op, seq, site, *fields), since = current
+        what = f"the instruction {op!r}"
+        if executing := op == ops.EXECUTE:
+            what = f"program {getattr(state.objects.get(fields[0]), 'name', '?')!r}"
+        elif op in (ops.RUN, ops.MAKE):
+            what = "mesh.run" if op == ops.RUN else "mesh.make_array"
+        seconds = time.perf_counter() - since
+        return Health(
+            seq, seq, site, what, executing, seconds, stack, bool(callbacks), time.process_time()
+        )

@@ -1,0 +1,163 @@
+"""Runs loaded programs, and moves their inputs and outputs."""
+
+import collections
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from xla_orch import _jax
+from xla_orch.actors._state import Instruction, State
+from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding
+from xla_orch.protocol._programs import Binary, Program
+
+_TOKEN = ArraySpec((0,), "bool", sharding=Sharding())
+
+
+class Loaded:
+    """A program on this device, with all that a call needs worked out."""
+
+    def __init__(
+        self, state: State, executable: Any, program: Program, binary: Binary, mesh: MeshSpec
+    ) -> None:
+        device = state.device
+        self.name = program.name
+        self.executable = executable
+        self.callbacks: list[Any] = []  # which must live as long as the executable
+        self.shared = len(mesh.ranks) > 1
+        self.donated = program.donated
+        self.outputs = len(program.outputs)
+        self.clock = state.timings.clocks[program.name]
+        self.tokens = [device.putter(_TOKEN, mesh)(b"") for _ in range(program.tokens)]
+        outputs = [_TOKEN] * program.tokens + _placed(program.outputs, binary.outputs)
+        self.handlers = [device.handler(array, mesh) for array in outputs]
+        self.putters: list[Callable[[Any], Any]] = [
+            device.putter(array, mesh) for array in _placed(program.inputs, binary.inputs)
+        ]
+
+
+def _placed(arrays: tuple[ArraySpec, ...], shardings: tuple[Sharding, ...]) -> list[ArraySpec]:
+    return [a._replace(sharding=s) for a, s in zip(arrays, shardings, strict=True)]
+
+
+class Runner:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._bit = 1 << state.rank
+        # Arrays whose fetch the watcher has yet to finish, which must not be donated before.
+        self._reading: collections.deque[set[int]] = collections.deque()
+
+    def execute(self, instruction: Instruction) -> None:
+        _, seq, _, program_id, ids, from_host = instruction
+        state = self._state
+        program: Loaded = state.objects[program_id]
+        try:
+            inputs = state.lookup(ids)
+            for position, data in from_host:
+                inputs.insert(position, program.putters[position](data))
+            if program.donated:
+                self._give_up(program, ids, from_host)
+            tokens = program.tokens
+            start = perf_counter()
+            results = program.executable.execute_sharded(
+                tokens + inputs if tokens else inputs, with_tokens=True
+            )
+            outputs = results.consume_with_handlers(program.handlers)
+            done = results.consume_token()
+            if state.watcher is None:
+                done.block_until_ready()
+                program.clock.marks += (start, perf_counter())
+            else:
+                state.watcher.add(
+                    instruction, lambda: self._watch(instruction, program, done, start)
+                )
+        except Exception as error:
+            self._failed(instruction, program, error)
+            return
+        if tokens:
+            program.tokens, outputs = outputs[: len(tokens)], outputs[len(tokens) :]
+        state.arrays.update(enumerate(outputs, seq + 1))
+
+    def _give_up(self, program: Loaded, ids: list[int], from_host: list[Any]) -> None:
+        if from_host:
+            ids = list(ids)
+            for position, _ in from_host:
+                ids.insert(position, 0)
+        donated = [ids[position] for position in program.donated]
+        if self._reading and not all(read.isdisjoint(donated) for read in list(self._reading)):
+            self._state.drain()
+        drop = self._state.arrays.pop
+        for array_id in donated:
+            drop(array_id, None)
+
+    def _watch(self, instruction: Instruction, program: Loaded, done: Any, start: float) -> None:
+        watcher = self._state.watcher
+        assert watcher is not None
+        try:
+            done.block_until_ready()
+        except Exception as error:
+            # The outputs may have been used by now, so even a lone program cannot fail alone.
+            state = self._state
+            state.halt(instruction, state.fault(instruction, f"program {program.name!r}", error))
+            return
+        start, watcher.last_end = max(start, watcher.last_end), perf_counter()
+        program.clock.marks += (start, watcher.last_end)
+
+    def _failed(self, instruction: Instruction, program: Loaded, error: Exception) -> None:
+        state = self._state
+        fault = state.fault(instruction, f"program {program.name!r}", error)
+        if program.shared:
+            state.drain()  # so that earlier fetches are still answered
+            state.halt(instruction, fault)
+        else:
+            if program.donated:
+                self._give_up(program, *instruction[4:])
+            state.spoil(instruction, program.outputs, fault)
+
+    def put(self, instruction: Instruction) -> None:
+        _, seq, _, mesh, arrays, shards = instruction
+        state = self._state
+        try:
+            for array_id, (array, data) in enumerate(zip(arrays, shards, strict=True), seq + 1):
+                state.arrays[array_id] = state.device.putter(array, mesh)(data)
+        except Exception as error:
+            state.spoil(instruction, len(arrays), state.fault(instruction, "mesh.put", error))
+
+    def fetch(self, instruction: Instruction) -> None:
+        """The reply also tells the driver that everything before it succeeded on this rank."""
+        _, seq, _, ids, senders = instruction
+        state, bit = self._state, self._bit
+        try:
+            for array_id in ids:
+                if array_id in state.objects:
+                    state.lookup([array_id])
+            wanted = [array_id for array_id, mask in zip(ids, senders, strict=False) if mask & bit]
+            arrays = state.lookup(wanted)
+            if state.watcher:
+                for array in arrays:
+                    _jax.local_shard(array).copy_to_host_async()
+        except Exception as error:
+            state.drain()
+            state.reply(seq, state.fault(instruction, "a fetch", error))
+            return
+        if state.watcher is None:
+            self._send(instruction, arrays)
+            return
+        # A put is no execution, so its arrays are waited for by name.
+        unsent = [state.arrays[i] for i in set(ids).difference(wanted) if i in state.arrays]
+        self._reading.append(set(ids))
+
+        def finish() -> None:
+            self._send(instruction, arrays, unsent)
+            self._reading.popleft()
+
+        state.watcher.add(instruction, finish)
+
+    def _send(self, instruction: Instruction, arrays: list[Any], unsent: Any = ()) -> None:
+        state = self._state
+        try:
+            for array in unsent:
+                array.block_until_ready()
+            value: Any = list(map(state.device.read, arrays))
+        except Exception as error:
+            value = state.fault(instruction, "a fetch", error)
+        state.reply(instruction[1], value)

@@ -1,0 +1,99 @@
+"""What a worker holds, and how it tells the driver of results and failures."""
+
+import re
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from xla_orch import _jax
+from xla_orch.actors._channel import Channel
+from xla_orch.actors._device import Device
+from xla_orch.actors._timing import Timings
+from xla_orch.actors._watcher import Watcher
+from xla_orch.protocol._instructions import FAULT, REPLY, Fault
+
+Instruction = tuple[Any, ...]
+
+_COLLECTIVE = re.compile(r"gloo|nccl|rccl|connection (closed|reset) by peer", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|bad_alloc", re.IGNORECASE)
+
+
+class Spoiled(Exception):
+    """An array is missing because the instruction that was to make it failed."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class State:
+    def __init__(self, rank: int, device: Device, channel: Channel, watch: bool) -> None:
+        self.rank = rank
+        self.device = device
+        self.channel = channel
+        self.timings = Timings()
+        self.arrays: dict[int, Any] = {}
+        # Whatever else the driver names by id: programs, and a Fault in place of a spoiled array.
+        self.objects: dict[int, Any] = {}
+        self.halted = False
+        # A CPU program is done when its call returns. An accelerator's is watched by a thread.
+        self.watcher = Watcher() if watch else None
+        self.in_callbacks: set[int] = set()  # threads that are running a program's host callback
+
+    def lookup(self, ids: Sequence[int]) -> list[Any]:
+        arrays = self.arrays
+        try:
+            return [arrays[array_id] for array_id in ids]
+        except KeyError as missing:
+            if isinstance(fault := self.objects.get(missing.args[0]), Fault):
+                raise Spoiled(fault) from None
+            raise
+
+    def reply(self, seq: int, value: Any) -> None:
+        if not self.halted:
+            self.channel.send(REPLY, seq, value)
+
+    def drain(self) -> None:
+        """Waits until all earlier work has finished. It never returns if some of it failed."""
+        if self.watcher:
+            self.watcher.drain()
+        if self.halted:
+            threading.Event().wait()
+
+    def fault(self, instruction: Instruction, what: str, error: BaseException) -> Fault:
+        if isinstance(error, Spoiled):
+            return error.fault
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        details = "".join(traceback.format_exception(error)).strip().removesuffix(summary)
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(summary):
+            what, details = f"{what} ran out of memory and", self._largest_arrays()
+        secondary = bool(_COLLECTIVE.search(summary.partition("\n")[0]))
+        return Fault(
+            self.rank, instruction[1], instruction[2], what, summary, details, secondary=secondary
+        )
+
+    def spoil(self, instruction: Instruction, outputs: int, fault: Fault) -> None:
+        """An instruction that involves no collective failed. Only its outputs are lost."""
+        seq = instruction[1]
+        for array_id in range(seq + 1, seq + 1 + outputs):
+            self.arrays.pop(array_id, None)
+            self.objects[array_id] = fault
+        if fault.seq == seq:
+            self.channel.send(FAULT, seq, fault)
+
+    def halt(self, instruction: Instruction, fault: Fault) -> None:
+        """Collectives pair up by order alone, so a rank that missed one must run nothing more."""
+        if not self.halted:
+            self.halted = True
+            self.channel.send(FAULT, instruction[1], fault._replace(fatal=True))
+
+    def _largest_arrays(self) -> str:
+        live = [array for array in list(self.arrays.values()) if not array.is_deleted()]
+        sized = sorted(((_jax.local_shard(a).nbytes, a) for a in live), key=lambda row: -row[0])
+        lines = [
+            f"  {size / 2**20:,.1f} MiB  {array.dtype}{list(array.shape)} {array.sharding.spec}"
+            for size, array in sized[:8]
+        ]
+        total = sum(size for size, _ in sized) / 2**20
+        head = f"The device holds {len(sized)} live arrays, {total:,.1f} MiB in all. The largest:"
+        return "\n".join([head, *lines])

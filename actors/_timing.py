@@ -1,0 +1,86 @@
+"""Where a worker's time goes, in bounded memory."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from xla_orch.protocol._instructions import BUCKETS_PER_E, Report, Timing
+
+_SPANS = 20_000
+
+
+class Clock:
+    """One program name's executions. The hot path only extends `marks`."""
+
+    def __init__(self) -> None:
+        self.marks: list[float] = []  # the start and the end of each, by perf_counter
+        self.calls = 0
+        self.seconds = 0.0
+        self.working = 0.0
+        self.histogram: collections.Counter[int] = collections.Counter()
+
+
+class Timings:
+    def __init__(self) -> None:
+        self.clocks: dict[str, Clock] = collections.defaultdict(Clock)
+        self._compiles = 0
+        self._compile_seconds = 0.0
+        # Runs of spans that share a name and a kind, as rows of start and seconds.
+        self._runs: collections.deque[tuple[str, str, np.ndarray]] = collections.deque()
+        self._spans = 0
+        self._lock = threading.Lock()
+
+    def count_compile(self, seconds: float) -> None:
+        with self._lock:
+            self._compiles += 1
+            self._compile_seconds += seconds
+
+    @contextlib.contextmanager
+    def span(self, name: str, kind: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._remember(name, kind, np.array([[start, time.perf_counter() - start]]))
+
+    def fold(self) -> None:
+        """Turns marks into totals."""
+        with self._lock:
+            for name, clock in list(self.clocks.items()):
+                if not (count := len(clock.marks)):
+                    continue
+                rows = np.array(clock.marks[:count]).reshape(-1, 2)
+                del clock.marks[:count]
+                rows[:, 1] -= rows[:, 0]
+                clock.calls += len(rows)
+                clock.seconds += float(rows[:, 1].sum())
+                buckets = np.rint(np.log(np.maximum(rows[:, 1], 1e-9)) * BUCKETS_PER_E)
+                clock.histogram.update(buckets.astype(int).tolist())
+                self._remember(name, "execute", rows)
+
+    def report(self, live_arrays: int, drain: bool) -> Report:
+        self.fold()
+        with self._lock:
+            programs = {
+                name: Timing(clock.calls, clock.seconds, dict(clock.histogram), clock.working)
+                for name, clock in list(self.clocks.items())
+            }
+            spans = []
+            if drain:
+                epoch = time.time() - time.perf_counter()
+                for name, kind, rows in self._runs:
+                    spans += [(name, kind, epoch + start, took) for start, took in rows.tolist()]
+                self._runs.clear()
+                self._spans = 0
+            return Report(self._compiles, self._compile_seconds, live_arrays, programs, spans)
+
+    def _remember(self, name: str, kind: str, rows: np.ndarray) -> None:
+        self._runs.append((name, kind, rows))
+        self._spans += len(rows)
+        while self._spans > _SPANS:
+            self._spans -= len(self._runs.popleft()[2])

@@ -1,0 +1,53 @@
+"""Waits for an accelerator, in order, while the interpreter dispatches ahead."""
+
+import collections
+import os
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+_AHEAD = 32
+
+
+class Watcher:
+    """One thread for all executions and fetches. A reply behind a failure is never sent."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(_AHEAD)
+        self._watched: collections.deque[Any] = collections.deque()  # their instructions
+        self._since = 0.0
+        self.last_end = 0.0
+        self.thread = threading.Thread(target=self._work, name="xla_orch-watcher", daemon=True)
+        self.thread.start()
+
+    def add(self, instruction: Any, job: Callable[[], None]) -> None:
+        if not self._watched:
+            self._since = time.perf_counter()
+        self._watched.append(instruction)
+        self._jobs.put(job)
+
+    def oldest(self) -> tuple[Any, float] | None:
+        """The instruction that the device is at, and since when."""
+        try:
+            return self._watched[0], self._since
+        except IndexError:
+            return None
+
+    def drain(self) -> None:
+        self._jobs.join()
+
+    def _work(self) -> None:
+        while True:
+            job = self._jobs.get()
+            try:
+                job()
+            except BaseException:  # jobs report their own errors, so the stream itself is gone
+                traceback.print_exc()
+                os._exit(1)
+            self._since = time.perf_counter()
+            self._watched.popleft()
+            del job
+            self._jobs.task_done()

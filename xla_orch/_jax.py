@@ -1,0 +1,320 @@
+"""Every use of JAX's private API. tests/core/test_jax_internals.py holds a test for each."""
+
+import contextlib
+import hashlib
+import io
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import api_util, compiler, config, core, distributed, sharding_impls, tree_util
+from jax._src import xla_bridge as bridge
+from jax._src.interpreters import mlir, pxla
+from jax._src.lax import linalg
+from jax._src.lib import _jax as native
+from jax._src.lib import xla_client
+from jax._src.lib.mlir import ir, passmanager
+from jax.experimental.layout import Layout
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from xla_orch.protocol._programs import Settings
+
+# Settings
+
+trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
+debug_nans, debug_infs = config.debug_nans, config.debug_infs
+
+_COMPILE_SETTINGS = (
+    "jax_compiler_enable_remat_pass",
+    "jax_disable_most_optimizations",
+    "jax_exec_time_optimization_effort",
+    "jax_memory_fitting_effort",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_use_shardy_partitioner",
+    "jax_xla_profile_version",
+)
+_TRACE_SETTINGS = ("jax_debug_infs", "jax_debug_nans", "jax_default_prng_impl")
+
+
+def compile_settings() -> Settings:
+    """This thread's values of the options that steer the compiler."""
+    return _values(_COMPILE_SETTINGS)
+
+
+def settings() -> Settings:
+    """This thread's values of all the options that can change a result."""
+    names = {*config.trace_context_names(), *_TRACE_SETTINGS, *_COMPILE_SETTINGS}
+    return _values(sorted(names - {"jax_default_device"}))
+
+
+def _values(names: Sequence[str]) -> Settings:
+    holders = jax.config._value_holders
+    return tuple((name, holders[name].value) for name in names if name in holders)
+
+
+@contextlib.contextmanager
+def applied(wanted: Settings) -> Iterator[None]:
+    """Runs a block under another process's settings."""
+    holders = jax.config._value_holders
+    with contextlib.ExitStack() as stack:
+        for name, value in wanted:
+            if name not in holders or holders[name].value == value:
+                continue
+            if name in config.config_states:
+                stack.enter_context(config.config_states[name](value))
+            else:  # a flag, which has one value for all threads
+                stack.callback(jax.config.update, name, holders[name].value)
+                jax.config.update(name, value)
+        yield
+
+
+# Tracing and lowering
+
+
+def tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def abstract_value(value: Any) -> Any:
+    """The shape, dtype and weakness that `jax.jit` gives a host value."""
+    return core.shaped_abstractify(value)
+
+
+def key_impl(dtype: Any) -> tuple[str, tuple[int, ...]]:
+    """A typed key's implementation, and the shape of one key's data."""
+    return dtype._impl.name, tuple(dtype._impl.key_shape)
+
+
+def static_arguments(fn: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    """The positions and names of static arguments, each completed from the other as jit does."""
+    keys = ("donate_argnums", "donate_argnames", "static_argnums", "static_argnames")
+    return api_util.resolve_argnums(fn, api_util.fun_signature(fn), *map(options.get, keys))[2:]
+
+
+def primitives(traced: jax.stages.Traced) -> set[str]:
+    names, seen, pending = set(), set(), [getattr(traced.jaxpr, "jaxpr", traced.jaxpr)]
+    while pending:
+        if id(jaxpr := pending.pop()) not in seen:
+            seen.add(id(jaxpr))
+            names.update(equation.primitive.name for equation in jaxpr.eqns)
+            pending.extend(core.subjaxprs(jaxpr))
+    return names
+
+
+def lower(traced: Any, mesh: Any, platform: str) -> tuple[jax.stages.Lowered, dict[str, Any]]:
+    """Lowers for a whole mesh, abstract or not, and tells what JAX would pass its compiler."""
+    if isinstance(mesh, AbstractMesh):
+        # Without this, a function whose arguments name no mesh is lowered for one device.
+        traced._params = {**traced._params, "ctx_mesh": mesh}
+    lowered = traced.lower(
+        lowering_platforms=(platform,),
+        # Constants stay in the module, where the cache key sees them.
+        _private_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
+    )
+    lowering = lowered._lowering
+    facts = dict(lowering.compile_args)
+    facts["donated"] = lowering._donated_invars
+    facts["options"] = lowering._compiler_options_kvs
+    return lowered, facts
+
+
+def module_bytes(module: Any) -> bytes:
+    output = io.BytesIO()
+    module.operation.write_bytecode(file=output)
+    return output.getvalue()
+
+
+def module_digest(module: Any) -> tuple[str, bool]:
+    """A hash that no name, path or line changes, and whether it covers all that is compiled."""
+    partitioners = []
+
+    def visit(operation: Any) -> Any:
+        attributes = operation.attributes
+        if operation.name == "stablehlo.custom_call" and (
+            ir.StringAttr(attributes["call_target_name"]).value == "CustomSPMDPartitioning"
+        ):
+            attributes["backend_config"] = ir.StringAttr.get("")  # an address in this process
+            partitioners.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        copy = module.operation.clone(ip=False)
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(copy.operation)
+        copy.operation.attributes["sym_name"] = ir.StringAttr.get("program")
+        data = module_bytes(copy)
+        if b"CustomSPMDPartitioning" in data:
+            copy.operation.walk(visit)
+            data = module_bytes(copy)
+    return hashlib.sha256(data).hexdigest(), not partitioners
+
+
+def parse_module(data: bytes) -> Any:
+    with mlir.make_ir_context():
+        return ir.Module.parse(data)
+
+
+def replicate(data: bytes, mesh: AbstractMesh, inputs: list[int], outputs: list[int]) -> bytes:
+    """A module with these of its parameters and results marked as replicated."""
+    module = parse_module(data)
+    axes = ", ".join(
+        f"{json.dumps(name, ensure_ascii=False)}={n}" for name, n in mesh.shape.items()
+    )
+    with module.context, ir.Location.unknown():
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        sides = ("arg_attrs", main.type.inputs, inputs), ("res_attrs", main.type.results, outputs)
+        for side, types, positions in sides:
+            if not positions:
+                continue
+            rows: list[dict[str, Any]] = [{} for _ in types]
+            if side in main.attributes:
+                rows = [{a.name: a.attr for a in row} for row in main.attributes[side]]
+            for position in positions:
+                if b"sdy" in data:
+                    dims = ", ".join(["{}"] * ir.RankedTensorType(types[position]).rank)
+                    text = f"#sdy.sharding<mesh<[{axes}]>, [{dims}]>"
+                    rows[position]["sdy.sharding"] = ir.Attribute.parse(text)
+                else:
+                    rows[position]["mhlo.sharding"] = ir.StringAttr.get("{replicated}")
+            main.attributes[side] = ir.ArrayAttr.get([ir.DictAttr.get(row) for row in rows])
+    return module_bytes(module)
+
+
+def pytree_registration(cls: type) -> tuple[Any, Any] | None:
+    """The functions that flatten and unflatten a class, if it is a registered pytree node."""
+    entry = tree_util._registry.get(cls)
+    return entry and (entry.to_iter, entry.from_iter)
+
+
+# Compiling and loading
+
+
+def compile_options(
+    devices: Sequence[Any],
+    overrides: dict[str, Any],
+    tuple_args: bool,
+    free_inputs: Sequence[bool],
+    free_outputs: Sequence[bool],
+) -> Any:
+    """XLA's options as jit sets them. The compiler chooses the sharding of what is free."""
+    options = compiler.get_compile_options(
+        num_replicas=1,
+        num_partitions=len(devices),
+        device_assignment=np.array([[device.id for device in devices]]),
+        fdo_profile=overrides.pop("fdo_profile", None),
+        env_options_overrides=overrides,
+        detailed_logging=False,
+        backend=devices[0].client,
+    )
+    options.parameter_is_tupled_arguments = tuple_args
+    build = options.executable_build_options
+    build.allow_spmd_sharding_propagation_to_parameters = list(free_inputs)
+    build.allow_spmd_sharding_propagation_to_output = list(free_outputs)
+    return options
+
+
+def compile_module(module: bytes, devices: Sequence[Any], options: Any, callbacks: Any) -> Any:
+    """A loaded executable, or an unloaded one for the devices of a declared topology."""
+    device_list = xla_client.DeviceList(tuple(devices))
+    return compiler.backend_compile_and_load(
+        devices[0].client, parse_module(module), device_list, options, callbacks
+    )
+
+
+def load_binary(data: bytes, options: bytes, devices: Sequence[Any], callbacks: Any) -> Any:
+    """Loads on `devices` what was compiled on any others."""
+    parsed = xla_client.CompileOptions.ParseFromString(options)
+    parsed.device_assignment = xla_client.DeviceAssignment.create(
+        np.array([[device.id for device in devices]])
+    )
+    device_list = xla_client.DeviceList(tuple(devices))
+    return devices[0].client.deserialize_executable(data, device_list, parsed, callbacks)
+
+
+def partition_spec(sharding: Any, mesh: AbstractMesh) -> PartitionSpec:
+    """An XLA sharding in terms of a mesh's axes."""
+    return sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]
+
+
+def special_layout(layout: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> Layout | None:
+    """An executable's layout for a shard, unless it is the device's default."""
+    found, sharding = Layout.from_pjrt_layout(layout), jax.sharding.SingleDeviceSharding(device)
+    return None if pxla.is_default_layout(found, sharding, _aval(shape, dtype)) else found
+
+
+# Arrays on a worker
+
+
+def _aval(shape: tuple[int, ...], dtype: Any, weak: bool = False) -> Any:
+    with jax.enable_x64(True):
+        return core.ShapedArray(shape, np.dtype(dtype), weak)
+
+
+def _sharded_aval(shape: tuple[int, ...], dtype: Any, weak: bool, sharding: Any) -> Any:
+    return core.update_aval_with_sharding(_aval(shape, dtype, weak), sharding)
+
+
+def result_handler(shape: tuple[int, ...], dtype: Any, weak: bool, sharding: Any) -> Any:
+    """What `consume_with_handlers` needs to wrap one output as a global array."""
+    aval = _sharded_aval(shape, dtype, weak, sharding)
+    return pxla.global_aval_to_result_handler(aval, sharding, True)
+
+
+def shard_putter(
+    shape: tuple[int, ...], dtype: Any, weak: bool, sharding: NamedSharding, device: Any
+) -> Callable[[np.ndarray], jax.Array]:
+    """A function from this process's shard to the global array. It may adopt the memory."""
+    aval, devices = _sharded_aval(shape, dtype, weak, sharding), [device]
+    put = xla_client.batched_device_put
+    return lambda shard: put(aval, sharding, [shard], devices, True, enable_x64=True)
+
+
+def local_shard(array: Any) -> jax.Array:
+    return array._arrays[0]
+
+
+# Back ends
+
+
+def open_backends() -> list[str]:
+    return list(bridge._backends)
+
+
+def start_coordinator(address: str, processes: int, heartbeat: int) -> Any:
+    return native.get_distributed_runtime_service(address, processes, heartbeat_timeout=heartbeat)
+
+
+def join_gang(address: str, process: int, processes: int, heartbeat: int, timeout: int) -> None:
+    """As `jax.distributed.initialize`, which would start the service in process 0."""
+    client = native.get_distributed_runtime_client(
+        address,
+        process,
+        init_timeout=timeout,
+        heartbeat_timeout=heartbeat,
+        shutdown_on_destruction=False,
+        use_compression=True,
+    )
+    client.connect()
+    state = distributed.global_state
+    state.client, state.coordinator_address = client, address
+    state.process_id, state.num_processes = process, processes
+
+
+def bind_gloo(host: str) -> None:
+    """Has CPU collectives use `host`, and not whatever the machine's name resolves to."""
+
+    def make_client() -> Any:
+        client = distributed.global_state.client
+        collectives = native.make_gloo_tcp_collectives(distributed_client=client, hostname=host)
+        return bridge.make_cpu_client(collectives=collectives)
+
+    bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def prepare_to_execute() -> None:
+    # A loaded binary that calls LAPACK crashes a process that never lowered such a call.
+    linalg.initialize_lapack()
+    # Recording where each buffer was made costs a Python traceback per execution.
+    native.set_tracebacks_enabled(False)

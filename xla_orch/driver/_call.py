@@ -1,0 +1,155 @@
+"""The hot path: one call of a loaded program, with arguments of known types."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from xla_orch import _jax
+from xla_orch._errors import ConfigError
+from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._leaves import capture, check_live
+from xla_orch.protocol._arrays import ArraySpec, Sharding, canonical, same_placement
+from xla_orch.protocol._instructions import EXECUTE
+from xla_orch.protocol._programs import Program
+
+if TYPE_CHECKING:
+    from xla_orch.driver._compiler import Executable
+    from xla_orch.driver._mesh import Mesh
+
+
+class Call:
+    def __init__(
+        self,
+        mesh: "Mesh",
+        program: Program,
+        executable: "Executable",
+        out_tree: Any,
+        leaves: Sequence[Any],
+    ) -> None:
+        self._mesh = mesh
+        self._stream = mesh._stream
+        self._group = mesh._group
+        self._name = program.name
+        self._executable = executable
+        self._program_id = executable.held.id
+        self._unflatten = out_tree.unflatten
+        self._names = dict(zip(program.kept, program.input_names, strict=True))
+        self._checks = _jax.debug_nans.value, _jax.debug_infs.value
+
+        self._on_device: list[int] = []  # positions among the call's leaves
+        self._on_host: list[tuple[int, int, ArrayType]] = []  # position among inputs, and leaves
+        inputs = zip(program.kept, program.inputs, executable.binary.inputs, strict=True)
+        for position, (leaf, array, sharding) in enumerate(inputs):
+            if type(leaves[leaf]) is Array:
+                check_placement(mesh, leaves[leaf]._type.array, sharding, self._names[leaf])
+                self._on_device.append(leaf)
+            else:
+                self._on_host.append(
+                    (position, leaf, mesh._type(array._replace(sharding=sharding)))
+                )
+        self._all_on_device = len(self._on_device) == len(leaves)
+        self._split = any(len(placed.pieces) > 1 for _, _, placed in self._on_host)
+
+        self._donated = [
+            leaf for i in program.donated if type(leaves[leaf := program.kept[i]]) is Array
+        ]
+        dead: dict[ArrayType, ArrayType] = {}
+        self._dead = [
+            dead.get(live) or dead.setdefault(live, live.dead(f"donated to {program.name}"))
+            for live in (leaves[leaf]._type for leaf in self._donated)
+        ]
+        respell = _speller(mesh, [leaves[leaf]._type.array for leaf in self._on_device])
+        self._outputs = [
+            mesh._type(array._replace(sharding=found if array.sharding else respell(array, found)))
+            for array, found in zip(program.outputs, executable.binary.outputs, strict=True)
+        ]
+
+    def __call__(self, leaves: list[Any], site: int) -> Any:
+        stream, group, outputs = self._stream, self._group, self._outputs
+        # Waiting comes first: after an interrupt there, nothing has been sent or donated.
+        stream.admit(group)
+        captured: Any = ()
+        if self._on_host:
+            captured = [
+                (position, capture(leaves[leaf], placed, group.ranks))
+                for position, leaf, placed in self._on_host
+            ]
+        handles = leaves if self._all_on_device else [leaves[leaf] for leaf in self._on_device]
+        with stream.order:
+            ids = [handle._id for handle in handles]
+            if not all(ids) or (self._donated and len(set(ids)) < len(ids)):
+                self._check(leaves)
+            for leaf, dead in zip(self._donated, self._dead):  # noqa: B905
+                handle = leaves[leaf]
+                handle._id, handle._type = 0, dead
+            seq = stream.reserve(len(outputs))
+            if self._split:
+                head = (EXECUTE, seq, site, self._program_id, ids)
+                each = [
+                    (*head, [(p, data[i] if type(data) is list else data) for p, data in captured])
+                    for i in range(len(group.ranks))
+                ]
+                stream.send_each(group, each)
+            else:
+                stream.send(group, (EXECUTE, seq, site, self._program_id, ids, captured))
+        results = list(map(Array, range(seq + 1, seq + 1 + len(outputs)), outputs))
+        if self._checks != (False, False):
+            self._check_values(results)
+        return self._unflatten(results)
+
+    def _check(self, leaves: list[Any]) -> None:
+        """Another thread may have just deleted an argument, or one may have been passed twice."""
+        for leaf in self._on_device:
+            check_live(leaves[leaf], self._names[leaf])
+        donated = {leaves[leaf]._id: leaf for leaf in self._donated}
+        for leaf in self._on_device:
+            if (other := donated.get(leaves[leaf]._id, leaf)) != leaf:
+                raise ConfigError(
+                    f"{self._names[leaf]} and {self._names[other]} are the same array, and "
+                    f"{self._name} donates it. A donated array can be passed only once."
+                )
+
+    def _check_values(self, results: list[Array]) -> None:
+        inexact = [r for r in results if jax.dtypes.issubdtype(r.dtype, np.inexact)]
+        for kind in self._mesh.run(_first_invalid, inexact, *self._checks):
+            if kind:
+                raise FloatingPointError(f"invalid value ({kind}) encountered in jit({self._name})")
+
+
+def _first_invalid(arrays: list[jax.Array], nans: bool, infs: bool) -> str | None:
+    for array in arrays:
+        shard = np.asarray(array.addressable_data(0))
+        if nans and np.isnan(shard).any():
+            return "nan"
+        if infs and np.isinf(shard).any():
+            return "inf"
+    return None
+
+
+def check_placement(mesh: "Mesh", array: ArraySpec, wanted: Sharding, name: str) -> None:
+    """XLA would take a shard of the right shape for any other, and give a wrong number."""
+    if array.sharding and not same_placement(array.sharding, wanted, mesh._spec):
+        raise ConfigError(
+            f"{name} ({array}) has the sharding {_describe(array.sharding)}, and the program takes "
+            f"it as {_describe(wanted)}. Reshard it with mesh.put, or change in_shardings."
+        )
+
+
+def _describe(sharding: Sharding) -> str:
+    text = str(PartitionSpec(*sharding.spec))
+    text += f" in {sharding.memory_kind}" if sharding.memory_kind else ""
+    return text + (f" with layout {sharding.layout}" if sharding.layout else "")
+
+
+def _speller(mesh: "Mesh", inputs: list[ArraySpec]) -> Callable[[ArraySpec, Sharding], Sharding]:
+    """Writes a spec that XLA chose as the user wrote the same one for an input."""
+    known = {(a.shape, canonical(a.spec, mesh._spec)): a.spec for a in reversed(inputs)}
+
+    def respell(array: ArraySpec, found: Sharding) -> Sharding:
+        key = (array.shape, canonical(found.spec, mesh._spec))
+        return found._replace(spec=known.get(key, found.spec))
+
+    return respell

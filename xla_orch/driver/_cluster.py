@@ -1,0 +1,216 @@
+"""A cluster: long-lived workers, one for each device."""
+
+import atexit
+import contextlib
+import dataclasses
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from jax.sharding import AxisType
+
+from xla_orch import _jax
+from xla_orch._errors import ConfigError, Error
+from xla_orch.cache._store import open_cache
+from xla_orch.driver import _functions, _stats
+from xla_orch.driver._axes import mesh_spec
+from xla_orch.driver._blame import Member
+from xla_orch.driver._compiler import Compiler
+from xla_orch.driver._launch import Gang
+from xla_orch.driver._link import Group
+from xla_orch.driver._mesh import Mesh
+from xla_orch.driver._stream import Stream
+from xla_orch.placement._reserve import Request, reserve
+from xla_orch.placement._session import acquire
+from xla_orch.protocol._arrays import MeshSpec
+from xla_orch.protocol._instructions import FETCH, STATS, Report
+
+_CLOSING_SECONDS = 10.0
+
+
+class Cluster:
+    """Starts one worker for each device, on the Ray at hand or on a new one. See docs/api.md."""
+
+    __module__ = "xla_orch"
+
+    def __init__(
+        self,
+        *,
+        devices: int | None = None,
+        platform: str = "auto",
+        topology: str | None = None,
+        address: str | None = None,
+        cache_dir: str | os.PathLike[str] | bool | None = None,
+        cache_size: int | str | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+        cpus_per_worker: float | None = None,
+        exclude_nodes: Sequence[str] = (),
+        setup: Callable[[], Any] | None = None,
+        step_timeout: float | None = None,
+    ) -> None:
+        _check(setup, step_timeout)
+        request = Request(devices, platform, topology, cpus_per_worker, exclude_nodes)
+        parcel = None if setup is None else _functions.pack(setup, "setup")
+        self._meshes: dict[MeshSpec, Mesh] = {}
+        self._reports: dict[int, Report] = {}
+        self._own_messages = 0
+        self._closing = threading.RLock()
+        self._closed = False
+        self._failure: Error | None = None
+        self._pid = os.getpid()
+        with contextlib.ExitStack() as stack:
+            cache = open_cache(cache_dir, cache_size)
+            stack.callback(cache.close)
+            session = acquire(address)
+            stack.callback(session.release)
+            reservation = reserve(request, session)
+            stack.callback(reservation.release)
+            self._gang = gang = Gang(0, session, reservation, runtime_env, parcel)
+            self._stream = Stream(gang.number, gang.members, gang.connections, self._failed)
+            stack.callback(gang.stop)
+            stack.callback(self._stream.close)
+            gang.watch(self._stream.lost)
+            self._compiler = Compiler(self._stream, cache)
+            self._everyone = self._stream.group(range(len(gang.members)))
+            self._resources = stack.pop_all()
+        self.platform: str = reservation.platform
+        atexit.register(self._close_at_exit)
+
+    @property
+    def workers(self) -> Sequence[Member]:
+        """By rank. Each has `rank`, `pid`, `node` and `device`."""
+        return tuple(self._stream.members)
+
+    @property
+    def failure(self) -> Error | None:
+        """The error that stopped the workers, if one has."""
+        return self._failure if self._closed else self._stream.inbox.failure
+
+    def mesh(
+        self,
+        axes: Mapping[str, int],
+        ranks: Sequence[int] | None = None,
+        *,
+        axis_types: AxisType | Sequence[AxisType] | Mapping[str, AxisType] | None = None,
+    ) -> Mesh:
+        """A mesh over all workers, or over `ranks`, which fill the axes in row-major order."""
+        spec = mesh_spec(axes, ranks, axis_types, len(self._stream.members))
+        with self._stream.order:
+            if spec not in self._meshes:
+                self._meshes[spec] = Mesh(self, spec)
+            return self._meshes[spec]
+
+    def stats(self) -> _stats.Stats:
+        """Waits for all earlier calls. Once the workers are gone, it gives the last figures."""
+        self._refresh(drain=False)
+        stream = self._stream
+        return dataclasses.replace(
+            _stats.gather(self._reports),
+            cache_hits=self._compiler.cache_hits,
+            messages=stream.outbox.messages + stream.inbox.messages - self._own_messages,
+        )
+
+    def timeline(self) -> list[_stats.Span]:
+        """What the workers did since this was last called: up to 20,000 spans of each."""
+        fresh = self._refresh(drain=True)
+        spans = (_stats.Span(r, *span) for r, report in fresh.items() for span in report.spans)
+        return sorted(spans, key=lambda span: span.start)
+
+    def _refresh(self, drain: bool) -> dict[int, Report]:
+        stream, reported = self._stream, self._stream.reported
+        try:
+            reports = stream.replies(stream.ask(self._everyone, STATS, (drain,)))
+        except Error:
+            stream.reported = reported  # the user has still to hear of it
+            return {}
+        self._own_messages += 2 * len(reports)
+        self._reports = {rank: report._replace(spans=[]) for rank, report in reports.items()}
+        return reports
+
+    def _has_made(self, group: Group, array_id: int) -> bool:
+        """Asks beside the stream, where the question would wait its turn."""
+        self._stream.outbox.flush()
+        if self._stream.inbox.failure:
+            self._stream.admit(group)
+        answers = self._gang.health(group.ranks, timeout=1.0).values()
+        return all(health is not None and health.made >= array_id for health in answers)
+
+    def close(self, timeout: float | None = _CLOSING_SECONDS) -> None:
+        """Stops the workers, once they have finished or `timeout` seconds have passed.
+
+        Raises a failure that no fetch or wait has raised.
+        """
+        with self._closing:
+            if self._closed:
+                return
+            try:
+                if timeout != 0:
+                    self._finish(timeout)
+            finally:
+                self._failure = self._stream.inbox.failure
+                self._closed = True
+                atexit.unregister(self._close_at_exit)
+                self._resources.close()
+
+    def _finish(self, timeout: float | None) -> None:
+        stream = self._stream
+        if stream.reported:
+            return
+        try:
+            stream.admit(self._everyone, timeout)
+            stream.results(stream.ask(self._everyone, FETCH, ((), ())), timeout)
+            self._refresh(drain=False)
+        except TimeoutError:
+            if stream.blame.since is not None or any(link.unreported for link in stream.links):
+                raise stream.unasked() from None
+            warnings.warn(
+                f"The cluster was closed with work unfinished after {timeout:g} s. To let it "
+                "finish, wait for its results, or use close(timeout=None).",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _failed(self, error: Error) -> None:
+        self._gang.stop()
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close()
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(0 if error else _CLOSING_SECONDS)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Cluster lives in the driver, and cannot be pickled")
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._closed else ", failed" if self.failure else ""
+        return f"Cluster({len(self.workers)} {self.platform} workers{state})"
+
+
+def _check(setup: Any, step_timeout: Any) -> None:
+    if held := [name for name in _jax.open_backends() if name != "cpu"]:
+        raise ConfigError(
+            f"This process has opened JAX's {held[0]} back end, which takes the device from its "
+            "worker. Import xla_orch before anything computes with JAX."
+        )
+    if setup is not None and not callable(setup):
+        raise ConfigError(f"setup must be a function of no arguments, not {setup!r}")
+    if step_timeout is not None and not (
+        type(step_timeout) in (int, float) and 0 < step_timeout < math.inf
+    ):
+        raise ConfigError(
+            f"step_timeout must be a positive number of seconds, not {step_timeout!r}"
+        )

@@ -1,0 +1,148 @@
+"""Brings arrays to the driver: one message to each worker and one reply, however many they are."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+
+from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._inbox import Request
+from xla_orch.driver._leaves import check_live, leaf_namer
+from xla_orch.driver._stream import Stream
+from xla_orch.protocol._instructions import FETCH
+
+_flatten = jax.tree_util.default_registry.flatten
+
+
+class _Part:
+    """The handles of a tree that belong to one cluster."""
+
+    __slots__ = ("group", "positions", "request", "stream", "types")
+
+    def __init__(self, stream: Stream, leaves: list[Any], positions: Sequence[int]) -> None:
+        self.stream = stream
+        self.positions = positions
+        self.types: list[ArrayType] = [leaves[position]._type for position in positions]
+        groups = {array_type.mesh._group for array_type in self.types}
+        if len(groups) == 1:
+            self.group = groups.pop()
+        else:
+            self.group = stream.group(rank for group in groups for rank in group.ranks)
+        self.request = Request(len(self.group.links))
+
+    def send(self, tree: Any, leaves: list[Any], data: bool) -> None:
+        self.stream.admit(self.group)
+        senders = [array_type.senders for array_type in self.types] if data else ()
+        with self.stream.order:
+            ids = [leaves[position]._id for position in self.positions]
+            if not all(ids):
+                position = self.positions[ids.index(0)]
+                name = (
+                    "the array" if tree is leaves[position] else leaf_namer(tree, "tree")(position)
+                )
+                check_live(leaves[position], name)
+            self.stream.submit(self.group, FETCH, (ids, senders), request=self.request)
+
+    def collect(self, values: list[Any], timeout: float | None = None) -> None:
+        replies = self.stream.results(self.request, timeout)
+        shards = {rank: iter(reply) for rank, reply in replies.items()}
+        for position, array_type in zip(self.positions, self.types, strict=True):
+            values[position] = _assemble(array_type, shards)
+
+
+def _parts(leaves: list[Any]) -> list[_Part]:
+    positions: dict[Stream, list[int]] = {}
+    for position, leaf in enumerate(leaves):
+        if type(leaf) is Array:
+            positions.setdefault(leaf._type.mesh._stream, []).append(position)
+    return [_Part(stream, leaves, found) for stream, found in positions.items()]
+
+
+def _assemble(array_type: ArrayType, shards: dict[int, Any]) -> Any:
+    array, dtype, pieces = array_type.array, array_type.stored_dtype, array_type.pieces
+    shape = array_type.shard_shape
+    if len(pieces) == 1:
+        data = next(shards[next(iter(pieces))])
+        # A blob's memory is ours to hand over. Bytes are read-only, so they are copied.
+        value = np.ndarray(shape, dtype, bytearray(data) if type(data) is bytes else data)
+        if not value.flags.writeable:
+            value = value.copy()
+    else:
+        value = np.empty(array.stored_shape, dtype)
+        for rank, index in pieces.items():
+            value[index] = np.ndarray(shape, dtype, next(shards[rank]))
+    if array.key:
+        return jax.random.wrap_key_data(value, impl=array.key.impl)
+    return np.zeros(array.shape, array_type.dtype) if array.dtype == "float0" else value
+
+
+def _left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+
+def _wait(tree: Any, leaves: list[Any], data: bool, timeout: float | None) -> None:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    parts = _parts(leaves)
+    try:
+        for part in parts:
+            part.stream.admit(part.group, _left(deadline))
+            part.send(tree, leaves, data)
+        for part in parts:
+            if data:
+                part.collect(leaves, _left(deadline))
+            else:
+                part.stream.results(part.request, _left(deadline))
+    except TimeoutError as error:
+        if _left(deadline) != 0:
+            raise  # from a signal handler
+        raise TimeoutError(f"no result within {timeout:g} s: {error}") from None
+
+
+def get(tree: Any, timeout: float | None = None) -> Any:
+    """The tree with a NumPy array in place of each `xo.Array`. A typed key comes back typed.
+
+    After `timeout` seconds it raises TimeoutError, and the work goes on.
+    """
+    leaves, structure = _flatten(tree)
+    _wait(tree, leaves, True, timeout)
+    return structure.unflatten(leaves)
+
+
+def block_until_ready(tree: Any, timeout: float | None = None) -> Any:
+    """Waits until every `xo.Array` in the tree has been computed, and returns the tree."""
+    _wait(tree, _flatten(tree)[0], False, timeout)
+    return tree
+
+
+def get_async(tree: Any) -> Future[Any]:
+    """As `get`, without waiting. The arrays may be donated or dropped at once."""
+    leaves, structure = _flatten(tree)
+    parts = _parts(leaves)
+    values = [None if type(leaf) is Array else leaf for leaf in leaves]
+    future: Future[Any] = Future()
+    lock, waiting = threading.Lock(), [len(parts)]
+
+    def arrived(_: Request | None) -> None:
+        with lock:  # each cluster calls from a thread of its own
+            waiting[0] -= 1
+            if waiting[0] > 0 or not future.set_running_or_notify_cancel():
+                return
+        try:
+            for part in parts:
+                part.collect(values)
+            result = structure.unflatten(values)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    for part in parts:
+        part.request.then = arrived
+        part.send(tree, leaves, True)
+    if not parts:
+        arrived(None)
+    return future

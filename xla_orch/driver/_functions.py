@@ -1,0 +1,141 @@
+"""Sends users' Python to workers: for `mesh.run`, `mesh.make_array` and tracing."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from xla_orch._errors import ConfigError
+from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._inbox import Request, faults_of
+from xla_orch.driver._leaves import check_on
+from xla_orch.frontends import _pickling
+from xla_orch.protocol._instructions import MAKE, RESUME, RUN, TRACE
+from xla_orch.protocol._programs import Program
+
+if TYPE_CHECKING:
+    from xla_orch.driver._mesh import Mesh
+
+# How long a rank that failed stands still for its peers, before they count as stuck on it.
+_GRACE = 10.0
+
+
+def pack(value: Any, what: str, reference: Callable[[Any], Any] | None = None) -> _pickling.Parcel:
+    try:
+        return _pickling.pack(value, reference)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{what} cannot be sent to the workers: {error}") from error
+
+
+def run(mesh: "Mesh", fn: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    handles: list[Array] = []
+    name = f"an array passed to {getattr(fn, '__name__', 'the function')}"
+
+    def reference(value: Any) -> Any:
+        if type(value) is not Array:
+            return None
+        handles.append(value)
+        return value._id, value._type.array
+
+    parcel = pack((fn, args, kwargs), "the function or its arguments", reference)
+    mesh._stream.admit(mesh._group)
+    with mesh._stream.order:
+        for handle in handles:
+            check_on(mesh, handle, name)
+        request = _submit(mesh, RUN, (mesh._spec, parcel), 0)
+    replies = mesh._stream.results(request)
+    return [_pickling.unpack(replies[rank]) for rank in mesh.ranks]
+
+
+def make(
+    mesh: "Mesh", types: Sequence[ArrayType], paths: Sequence[Any], fn: Callable[..., Any]
+) -> list[Array]:
+    fields = (mesh._spec, [made.array for made in types], pack((fn, paths), "the function"))
+    mesh._stream.admit(mesh._group)
+    request = _submit(mesh, MAKE, fields, len(types))
+    # Made before the wait, so that a failure or an interrupt frees what some ranks hold.
+    handles = [Array(request.seq + 1 + i, made) for i, made in enumerate(types)]
+    try:
+        mesh._stream.results(request)
+    except BaseException:
+        handles.clear()
+        raise
+    return handles
+
+
+def _submit(mesh: "Mesh", op: str, fields: tuple[Any, ...], outputs: int) -> Request:
+    """Sends a function that may run collectives, and sees to it that no rank is left in one."""
+    stream, group = mesh._stream, mesh._group
+    request = Request(len(group.links))
+    if len(group.links) > 1:
+        # On a thread, since the caller's own wait may have been interrupted by then.
+        request.on_fault = lambda failed: threading.Thread(
+            target=_resume, args=(mesh, failed), daemon=True
+        ).start()
+    stream.submit(group, op, fields, outputs=outputs, request=request)
+    return request
+
+
+def _resume(mesh: "Mesh", request: Request) -> None:
+    stream = mesh._stream
+    if not stream.inbox.wait(request.is_done, _GRACE):
+        outcome = (
+            f"Its peers did not return within {_GRACE:g} s, and may be waiting for it in a "
+            "collective. The cluster's workers were stopped, and their arrays are lost."
+        )
+        stream.fail(stream.blame.error(faults_of(request), outcome))
+    elif not request.failure:
+        stream.submit(mesh._group, RESUME, (request.seq,))
+
+
+class Trace:
+    """What a mesh's workers made of a function. They keep it for as long as this lives."""
+
+    def __init__(self, mesh: "Mesh", name: str, payload: tuple[Any, ...]) -> None:
+        stream = mesh._stream
+        parcel = pack(payload, f"{name}, which has to be traced on the workers,")
+        request = stream.ask(mesh._group, TRACE, (mesh._spec, parcel))
+        self.id = request.seq
+        self._free = mesh._group.freed.append
+        stream.wait(request)
+        if faults := faults_of(request):
+            raise _tracing_error(mesh, faults)
+        self.programs: dict[int, Program] = {r: reply[0] for r, reply in request.replies.items()}
+        self.outputs = _pickling.unpack(request.replies[mesh.ranks[0]][1])
+        first = self.programs[mesh.ranks[0]]
+        for rank, program in self.programs.items():
+            if (program.inputs, program.outputs, program.kept, program.donated) != (
+                first.inputs,
+                first.outputs,
+                first.kept,
+                first.donated,
+            ):
+                raise ConfigError(
+                    f"{name} has other inputs or outputs on rank {rank} than on rank "
+                    f"{mesh.ranks[0]}. It must use the same arguments and give results of the "
+                    "same types on every worker."
+                )
+
+    def __del__(self) -> None:
+        if hasattr(self, "_free"):
+            self._free(self.id)
+
+
+def _tracing_error(mesh: "Mesh", faults: list[Any]) -> BaseException:
+    """A mistake that every rank found keeps its own type."""
+    report = mesh._stream.blame.error(faults)
+    if len(faults) < mesh.size or faults[0].exception is None:
+        return report
+    try:
+        kind, text = cloudpickle.loads(faults[0].exception)
+        error = kind.__new__(kind)  # JAX's errors take a tracer, which cannot travel
+        error.args = (text,)
+        if issubclass(kind, ImportError) or not issubclass(kind, Exception) or not str(error):
+            return report
+    except Exception:
+        return report
+    error.add_note(f"While tracing on rank {faults[0].rank}:\n{faults[0].details}")
+    return error

@@ -1,0 +1,250 @@
+"""Reads what workers send, and lets threads wait for it.
+
+Whoever waits reads the sockets, since handing a reply to another thread costs more than a small
+step. One thread reads at a time, for one turn, while the others sleep. A background thread reads
+when only futures are waiting, resolves them, and now and then looks for failures.
+
+An interrupt may end a turn anywhere, and the message in hand is then delivered again. So each
+step of a delivery can be repeated.
+"""
+
+import collections
+import logging
+import queue
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xla_orch._errors import Error
+from xla_orch.driver._blame import Blame
+from xla_orch.driver._link import Link
+from xla_orch.protocol._instructions import FAULT, PRINT, REPLY, Fault
+from xla_orch.protocol._wire import WINDOW
+
+_TURN = 0.05  # the longest that a reader or a sleeper goes without looking around
+_IDLE = 0.2
+
+_log = logging.getLogger("xla_orch")
+
+
+class Request:
+    """An instruction that each of `count` ranks answers once."""
+
+    __slots__ = ("count", "done", "failure", "on_fault", "replies", "seq", "then")
+
+    def __init__(self, count: int, then: Callable[["Request"], None] | None = None) -> None:
+        self.seq = 0
+        self.count = count
+        self.then = then  # called on the background thread once it is done
+        self.on_fault: Callable[[Request], None] | None = None  # called at the first Fault
+        self.replies: dict[int, Any] = {}  # by rank; a Fault where it failed
+        self.done = False
+        self.failure: Error | None = None  # the gang's, in place of replies
+
+    def is_done(self) -> bool:
+        return self.done
+
+
+class Inbox:
+    def __init__(
+        self, links: Sequence[Link], blame: Blame, on_failure: Callable[[Error], None]
+    ) -> None:
+        self.failure: Error | None = None
+        self.messages = 0
+        self.pending: dict[int, Request] = {}
+        self._blame = blame
+        self._on_failure = on_failure
+        self._links = {link.socket.fileno(): link for link in links}
+        self._poll = select.poll()
+        for descriptor in self._links:
+            self._poll.register(descriptor, select.POLLIN)
+        self._reader: object = None
+        self._interrupted = False  # receivers may hold messages that were not delivered
+        self._sleepers: dict[Any, Callable[[], bool]] = {}  # a lock to release, and when
+        self._futures: set[int] = set()
+        self._ready: collections.deque[Request] = collections.deque()
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="xla_orch-inbox", daemon=True)
+        self._thread.start()
+
+    def expect(self, request: Request) -> None:
+        """Called under the outbox's order, before the instruction is posted."""
+        self.pending[request.seq] = request
+        if request.then:
+            self._futures.add(request.seq)
+            if len(self._futures) == 1:
+                self._wake.put(None)
+        if self.failure:
+            self._finish(request, self.failure)
+
+    def forget(self, seq: int) -> None:
+        self.pending.pop(seq, None)
+        self._futures.discard(seq)
+
+    def wait(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Reads, or sleeps while another thread does, until `done`. False if time ran out."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        # While futures wait, the background thread has to wake for each reply in any case.
+        may_read = not self._futures or threading.current_thread() is self._thread
+        while not done():
+            seconds = _TURN if deadline is None else min(_TURN, deadline - time.monotonic())
+            if (may_read or seconds <= 0) and self._turn(max(seconds, 0)) is not None:
+                may_read = not self._futures or threading.current_thread() is self._thread
+            elif seconds > 0:
+                may_read = not self._sleep(done, seconds) or not self._futures
+            if seconds <= 0:
+                return done()
+        return True
+
+    def look(self) -> None:
+        """Has the background thread judge new trouble."""
+        self._wake.put(None)
+
+    def end(self, error: Error) -> None:
+        """Fails every request, now and from now on."""
+        self.failure = self.failure or error
+        for request in list(self.pending.values()):
+            self._finish(request, self.failure)
+        self._wake.put(None)
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join(5)
+
+    def _sleep(self, done: Callable[[], bool], seconds: float) -> bool:
+        lock = threading.Lock()
+        lock.acquire()
+        try:
+            self._sleepers[lock] = done
+            if done() or (self._reader is None and not self._futures):
+                return True
+            return lock.acquire(timeout=seconds)
+        finally:
+            self._sleepers.pop(lock, None)
+
+    def _turn(self, seconds: float) -> int | None:
+        """Reads once, and says from how many sockets. None if another thread is reading."""
+        me = object()
+        try:
+            # Unlike a lock, this cannot be left held: no call lies between the test and the store,
+            # so neither an interrupt nor another thread comes in between.
+            if self._reader is not None:
+                return None
+            self._reader = me
+            if self._interrupted:
+                for link in list(self._links.values()):
+                    self._read(link, receive=False)
+                self._interrupted, seconds = False, 0
+            events = self._poll.poll(seconds * 1000)
+            self._interrupted = True
+            for descriptor, _ in events:
+                self._read(self._links[descriptor])
+            self._interrupted = False
+            if self._blame.since is not None:
+                self._judge()
+        finally:
+            if self._reader is me:
+                self._reader = None
+        if self._sleepers:
+            for lock, done in list(self._sleepers.items()):
+                if (not self._futures or done()) and self._sleepers.pop(lock, None):
+                    lock.release()
+        return len(events)
+
+    def _read(self, link: Link, receive: bool = True) -> None:
+        try:
+            if receive:
+                link.receiver.receive()
+            for (kind, seq, credit, value), _ in link.receiver.messages():
+                link.limit = credit + WINDOW
+                if kind == PRINT:
+                    _show(link.rank, *value)
+                    continue
+                self.messages += 1
+                if kind == REPLY:
+                    self._take(link, seq, value)
+                elif kind == FAULT and value.fatal:
+                    self._blame.halted(value, seq)
+                elif kind == FAULT and value not in link.unreported:
+                    link.unreported.append(value)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            if type(error) is TimeoutError and error.errno is None:
+                raise  # from a signal handler, not from the socket
+            self._blame.lost(link.rank, f"its connection ended ({error})")
+            for descriptor in [d for d, other in self._links.items() if other is link]:
+                self._poll.unregister(descriptor)
+                del self._links[descriptor]
+
+    def _take(self, link: Link, seq: int, value: Any) -> None:
+        request = self.pending.get(seq)
+        if request is not None and seq < self._blame.horizon:
+            request.replies[link.rank] = value
+            if request.on_fault and type(value) is Fault:
+                request.on_fault(request)
+                request.on_fault = None
+            if len(request.replies) == request.count:
+                self._finish(request, None)
+
+    def _finish(self, request: Request, failure: Error | None) -> None:
+        if not request.done:
+            request.failure = failure
+            request.done = True
+        if request.then:
+            self._ready.append(request)
+            if self._reader is None or threading.current_thread() is not self._thread:
+                self._wake.put(None)
+        self.pending.pop(request.seq, None)
+
+    def _judge(self) -> None:
+        oldest = min(list(self.pending), default=float("inf"))
+        if error := self.failure or self._blame.verdict(oldest):
+            self.end(error)
+
+    def _run(self) -> None:
+        while self.failure is None or self._ready or self.pending:
+            while self._ready:
+                request = self._ready.popleft()
+                then, request.then = request.then, None
+                self._futures.discard(request.seq)
+                try:
+                    if then:
+                        then(request)
+                except Exception:
+                    _log.exception("A reply could not be handled")
+                del request, then
+            if self.failure:
+                self.end(self.failure)
+            elif self._futures or self._blame.since is not None:
+                if self._turn(_TURN) is None:
+                    self._nap(_TURN)
+            elif not self._nap(_IDLE):
+                while self._turn(0) and not self._ready:
+                    pass
+        self._on_failure(self.failure)
+
+    def _nap(self, seconds: float) -> bool:
+        try:
+            self._wake.get(timeout=seconds)
+            while not self._wake.empty():
+                self._wake.get()
+        except queue.Empty:
+            return False
+        return True
+
+
+def faults_of(request: Request) -> list[Fault]:
+    return [reply for reply in list(request.replies.values()) if type(reply) is Fault]
+
+
+def _show(rank: int, name: str, lines: list[str]) -> None:
+    try:
+        file = getattr(sys, name)
+        file.write("".join(f"[rank {rank}] {line}\n" for line in lines))
+        file.flush()
+    except (OSError, ValueError, AttributeError):  # the driver's own output is closed
+        pass

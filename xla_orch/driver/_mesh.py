@@ -1,0 +1,107 @@
+"""A mesh: named axes over some of a cluster's workers, and all that can be done on them."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from xla_orch import _jax
+from xla_orch._errors import ConfigError
+from xla_orch.driver import _fetch, _functions, _put
+from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._jit import Jitted
+from xla_orch.driver._leaves import check_live, leaf_namer, per_leaf
+from xla_orch.frontends._types import MeshView, array_spec, placed
+from xla_orch.protocol._arrays import ArraySpec, MeshSpec
+from xla_orch.protocol._programs import Program
+
+if TYPE_CHECKING:
+    from xla_orch.driver._cluster import Cluster
+    from xla_orch.driver._compiler import Executable
+
+
+class Mesh(MeshView):
+    """`cluster.mesh` makes one. Equal meshes of a cluster are the same object."""
+
+    __module__ = "xla_orch"
+
+    def __init__(self, cluster: "Cluster", spec: MeshSpec) -> None:
+        super().__init__(spec, cluster.workers[spec.ranks[0]].target)
+        self.cluster = cluster
+        self._stream = cluster._stream
+        self._group = self._stream.group(spec.ranks)
+        self._types: weakref.WeakValueDictionary[ArraySpec, ArrayType] = (
+            weakref.WeakValueDictionary()
+        )
+        self._calls: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def jit(
+        self, fn: Callable[..., Any] | None = None, /, *, trace: str = "auto", **options: Any
+    ) -> Any:
+        """As `jax.jit`, on this mesh. A sharding is a PartitionSpec or is on `mesh.abstract`.
+
+        `trace` says where the function is traced: "driver", "worker", or under "auto" in the
+        driver unless lowering it needs the real devices.
+        """
+        for option in ("device", "backend"):
+            if options.get(option) is not None:
+                raise ConfigError(f"mesh.jit takes no {option}, since the mesh says where it runs")
+        if fn is None:
+            return functools.partial(self.jit, trace=trace, **options)
+        return Jitted(self, fn, options, trace)
+
+    def put(self, tree: Any, specs: Any = None, dtype: Any = None, donate: bool = False) -> Any:
+        """Copies a tree's leaves to this mesh, and returns handles at once.
+
+        `specs` and `dtype` are one for all leaves, or a prefix of the tree. By default a host
+        value is replicated. With `donate`, the `xo.Array`s among the leaves are given up.
+        """
+        return _put.put(self, tree, specs, dtype, donate)
+
+    def make_array(self, like: Any, specs: Any, fn: Callable[[Any, Any], Any]) -> Any:
+        """Has each worker make its own shards, so that they never pass through the driver.
+
+        `like` is a tree of things with a shape and a dtype. `fn(path, index)` is given a leaf's
+        key path and a slice for each dimension, and returns that part of the leaf.
+        """
+        with_paths, tree = jax.tree.flatten_with_path(like)
+        name, types = leaf_namer(like, "like"), []
+        for position, spec in enumerate(per_leaf(specs, like, "specs")):
+            leaf = with_paths[position][1]
+            if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+                raise ConfigError(
+                    f"{name(position)} is a {type(leaf).__name__}, which has no shape and dtype. "
+                    "Give a jax.ShapeDtypeStruct."
+                )
+            array = array_spec(_jax.abstract_value(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)))
+            spec = PartitionSpec() if spec is None else spec
+            types.append(self._type(placed(array, spec, self, name(position))))
+        return tree.unflatten(_functions.make(self, types, [path for path, _ in with_paths], fn))
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls `fn` on every worker, in order with other calls. Returns results in mesh order.
+
+        An `xo.Array` anywhere among the arguments arrives as a `jax.Array`.
+        """
+        if not callable(fn):
+            raise ConfigError(f"mesh.run takes a function, not {fn!r}")
+        return _functions.run(self, fn, args, kwargs)
+
+    def _type(self, array: ArraySpec) -> ArrayType:
+        return self._types.get(array) or self._types.setdefault(array, ArrayType(self, array))
+
+    def _trace(self, name: str, payload: tuple[Any, ...]) -> _functions.Trace:
+        return _functions.Trace(self, name, payload)
+
+    def _load(self, programs: Mapping[int, Program], callbacks: Any) -> "Executable":
+        return self.cluster._compiler.load(self, programs, callbacks)
+
+    _get = staticmethod(_fetch.get)
+    _wait_for = staticmethod(_fetch.block_until_ready)
+
+    def _is_ready(self, handle: Array) -> bool:
+        check_live(handle, "the array")
+        return self.cluster._has_made(self._group, handle._id)

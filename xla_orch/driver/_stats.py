@@ -1,0 +1,112 @@
+"""A cluster's counters, as its workers keep them."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xla_orch.protocol._instructions import BUCKETS_PER_E, Report, Timing
+
+_NONE = Timing(0, 0.0, {}, 0.0)
+
+
+class Span(NamedTuple):
+    """A stretch of one worker's time. `kind` is "execute", "compile", "load" or "run"."""
+
+    rank: int
+    name: str
+    kind: str
+    start: float  # seconds since the epoch, by the worker's clock
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramStats:
+    """The executions of all programs with one name."""
+
+    name: str
+    _by_rank: Mapping[int, Timing] = dataclasses.field(repr=False)
+
+    @property
+    def calls(self) -> int:
+        """On the rank that ran it most often."""
+        return max((timing.calls for timing in self._by_rank.values()), default=0)
+
+    @property
+    def seconds(self) -> float:
+        """On the rank that spent longest in it."""
+        return max(self.seconds_by_rank.values(), default=0.0)
+
+    @property
+    def seconds_by_rank(self) -> dict[int, float]:
+        return {rank: timing.seconds for rank, timing in self._by_rank.items()}
+
+    def percentile(self, q: float) -> float:
+        """Seconds for one execution, within 1%, over all ranks. `q` runs from 0 to 100."""
+        if not 0 <= q <= 100:
+            raise ValueError(f"a percentile lies between 0 and 100, not at {q}")
+        counts: collections.Counter[int] = collections.Counter()
+        for timing in self._by_rank.values():
+            counts.update(timing.histogram)
+        left = max(math.ceil(counts.total() * q / 100), 1)
+        for bucket in sorted(+counts):
+            if (left := left - counts[bucket]) <= 0:
+                return math.exp(bucket / BUCKETS_PER_E)
+        return math.nan
+
+    def __sub__(self, earlier: "ProgramStats") -> "ProgramStats":
+        by_rank = {}
+        for rank, now in self._by_rank.items():
+            then = earlier._by_rank.get(rank, _NONE)
+            if now.calls > then.calls:
+                counts = collections.Counter(now.histogram) - collections.Counter(then.histogram)
+                by_rank[rank] = Timing(
+                    now.calls - then.calls,
+                    now.seconds - then.seconds,
+                    counts,
+                    now.working - then.working,
+                )
+        return ProgramStats(self.name, by_rank)
+
+    def __repr__(self) -> str:
+        return f"ProgramStats({self.name!r}, calls={self.calls}, seconds={self.seconds:.6f})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Totals since the cluster started. `later - earlier` gives those of the time between."""
+
+    compiles: int = 0  # back-end compiles on all workers
+    compile_seconds: float = 0.0
+    cache_hits: int = 0  # programs that came from the persistent cache
+    messages: int = 0  # in both directions, without those that gather these figures
+    live_arrays: int = 0  # summed over the workers, so an array counts once for each of its ranks
+    programs: Mapping[str, ProgramStats] = dataclasses.field(default_factory=dict)
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        programs = {
+            name: program - earlier.programs.get(name, ProgramStats(name, {}))
+            for name, program in self.programs.items()
+        }
+        counters = {
+            field.name: value - getattr(earlier, field.name)
+            for field in dataclasses.fields(self)
+            if type(value := getattr(self, field.name)) in (int, float)
+        }
+        ran = {name: program for name, program in programs.items() if program.calls}
+        return dataclasses.replace(self, programs=ran, **counters)
+
+
+def gather(reports: Mapping[int, Report]) -> Stats:
+    timings: dict[str, dict[int, Timing]] = {}
+    for rank, report in sorted(reports.items()):
+        for name, timing in report.programs.items():
+            if timing.calls:
+                timings.setdefault(name, {})[rank] = timing
+    return Stats(
+        compiles=sum(report.compiles for report in reports.values()),
+        compile_seconds=sum(report.compile_seconds for report in reports.values()),
+        live_arrays=sum(report.live_arrays for report in reports.values()),
+        programs={name: ProgramStats(name, by_rank) for name, by_rank in timings.items()},
+    )

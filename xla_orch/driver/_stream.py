@@ -1,0 +1,192 @@
+"""One order for all of a cluster's instructions, and the replies to them.
+
+To send, a thread calls `admit`, then takes `order`, and within it calls `reserve` and `send`.
+Any two workers therefore see the instructions that they share in the same order. Nothing waits
+while `order` is held, so a busy mesh does not hold up a disjoint one.
+"""
+
+import copy
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+from xla_orch._errors import Error
+from xla_orch.driver._blame import Blame, Member, Sites
+from xla_orch.driver._inbox import Inbox, Request, faults_of
+from xla_orch.driver._link import Group, Link
+from xla_orch.driver._outbox import Outbox
+from xla_orch.protocol._wire import encode
+
+Instruction = tuple[Any, ...]
+# The fields after (op, seq, site): the same for all ranks, or a function of the rank.
+Fields = tuple[Any, ...] | Callable[[int], tuple[Any, ...]]
+
+
+class Stream:
+    def __init__(
+        self,
+        gang: int,
+        members: Sequence[Member],
+        connections: Sequence[socket.socket],
+        on_failure: Callable[[Error], None],
+    ) -> None:
+        self.gang = gang
+        self.members = members
+        self.sites = Sites()
+        self.links = [Link(rank, connection, gang) for rank, connection in enumerate(connections)]
+        self.blame = Blame(members, self.sites)
+        self.outbox = Outbox(self.links)
+        self.inbox = Inbox(self.links, self.blame, on_failure)
+        self.order = self.outbox.order
+        self.reported = False  # whether the user has been given the gang's failure
+        self._next = 1
+        self._groups: dict[tuple[int, ...], Group] = {}
+
+    def group(self, ranks: Iterable[int]) -> Group:
+        key = tuple(sorted(set(ranks)))
+        with self.order:
+            if key not in self._groups:
+                group = Group([self.links[rank] for rank in key])
+                for other in self._groups.values():
+                    if not set(key).isdisjoint(other.ranks):
+                        other.overlapping.append(group)
+                        group.overlapping.append(other)
+                self._groups[key] = group
+            return self._groups[key]
+
+    def admit(self, group: Group, timeout: float | None = None) -> None:
+        """Waits until each of the group's workers has granted credit."""
+        for link in group.links:
+            if link.spent >= link.limit:
+                self._await_credit(group, timeout)
+        if self.inbox.failure:
+            raise self._told(self.inbox.failure)
+
+    def _await_credit(self, group: Group, timeout: float | None) -> None:
+        def granted() -> bool:
+            return bool(self.inbox.failure) or all(link.spent < link.limit for link in group.links)
+
+        self.outbox.flush()
+        if not self.inbox.wait(granted, timeout):
+            raise TimeoutError("the workers are still busy with earlier calls, which go on")
+
+    def reserve(self, outputs: int = 0) -> int:
+        """The next sequence number. The `outputs` numbers after it name what it makes."""
+        seq = self._next
+        self._next = seq + 1 + outputs
+        return seq
+
+    def send(self, group: Group, instruction: Instruction, urgent: bool = False) -> None:
+        frees = group.frees()
+        frame, cost = encode(self.gang, (frees, instruction))
+        self.outbox.post(group, repeat(frame), urgent)
+        for link in group.links:
+            link.spent += cost
+        if frees:
+            group.settle(len(frees))
+
+    def send_each(
+        self, group: Group, instructions: Sequence[Instruction], urgent: bool = False
+    ) -> None:
+        """Sends each of the group's ranks its own form of one instruction."""
+        frees = group.frees()
+        encoded = [encode(self.gang, (frees, instruction)) for instruction in instructions]
+        self.outbox.post(group, [frame for frame, _ in encoded], urgent)
+        for link, (_, cost) in zip(group.links, encoded, strict=True):
+            link.spent += cost
+        if frees:
+            group.settle(len(frees))
+
+    def submit(
+        self,
+        group: Group,
+        op: str,
+        fields: Fields,
+        *,
+        outputs: int = 0,
+        request: Request | None = None,
+    ) -> int:
+        """The part of sending that needs `order`, for all but the hot path. Returns its seq."""
+        site = self.sites.here()
+        with self.order:
+            seq = self.reserve(outputs)
+            urgent = request is not None and request.then is None
+            if request is not None:
+                request.seq = seq
+                self.inbox.expect(request)
+            try:
+                if callable(fields):
+                    each = [(op, seq, site, *fields(rank)) for rank in group.ranks]
+                    self.send_each(group, each, urgent)
+                else:
+                    self.send(group, (op, seq, site, *fields), urgent)
+            except Exception:  # it could not be encoded, so nothing left
+                self.inbox.forget(seq)
+                raise
+        return seq
+
+    def ask(self, group: Group, op: str, fields: Fields, *, outputs: int = 0) -> Request:
+        """Sends an instruction that each rank answers, and does not wait. See `replies`."""
+        self.admit(group)
+        request = Request(len(group.links))
+        self.submit(group, op, fields, outputs=outputs, request=request)
+        return request
+
+    def wait(self, request: Request, timeout: float | None = None) -> None:
+        """Waits for every answer, Faults included. Raises the gang's failure, or TimeoutError."""
+        if not self.inbox.wait(request.is_done, timeout):
+            late = request.count - len(request.replies)
+            raise TimeoutError(
+                f"{late} of {request.count} workers are still at work, which goes on"
+            )
+        if request.failure:
+            raise self._told(request.failure)
+
+    def replies(self, request: Request, timeout: float | None = None) -> dict[int, Any]:
+        """Each rank's answer. Raises ProgramError if one is a Fault."""
+        self.wait(request, timeout)
+        if faults := faults_of(request):
+            raise self.blame.error(faults)
+        return request.replies
+
+    def results(self, request: Request, timeout: float | None = None) -> dict[int, Any]:
+        """As `replies`, for a user's wait: earlier failures on those ranks surface here, once."""
+        self.wait(request, timeout)
+        faults = faults_of(request)
+        for rank in request.replies:
+            if unreported := self.links[rank].unreported:
+                earlier = [fault for fault in unreported if fault.seq < request.seq]
+                del unreported[: len(earlier)]
+                faults += earlier
+        if faults:
+            raise self.blame.error(faults)
+        return request.replies
+
+    def unasked(self) -> Error:
+        """The failure that a wait would have raised, had the workers not been busy."""
+        if self.blame.since is not None:
+            self.inbox.wait(lambda: self.inbox.failure is not None)
+        if self.inbox.failure:
+            return self._told(self.inbox.failure)
+        return self.blame.error(fault for link in self.links for fault in link.unreported)
+
+    def fail(self, error: Error) -> None:
+        """Ends the gang for a cause that the driver found."""
+        self.blame.declare(error)
+        self.inbox.look()
+
+    def lost(self, rank: int, reason: str) -> None:
+        self.blame.lost(rank, reason)
+        self.inbox.look()
+
+    def close(self) -> None:
+        self.inbox.end(Error("the cluster is closed"))
+        self.outbox.close()
+        self.inbox.join()
+        for link in self.links:
+            link.socket.close()
+
+    def _told(self, failure: Error) -> Error:
+        self.reported = True
+        return copy.copy(failure)  # an exception gathers a traceback each time it is raised

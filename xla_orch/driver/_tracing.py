@@ -1,0 +1,152 @@
+"""Traces a function where that can be done: in the driver, or else on the mesh's workers."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from xla_orch import _jax
+from xla_orch._errors import ConfigError, ProgramError
+from xla_orch.driver._array import CLOSED_OVER, Array
+from xla_orch.driver._call import check_placement
+from xla_orch.driver._leaves import check_on, host_spec
+from xla_orch.driver._stages import Lowered, Source
+from xla_orch.frontends import _lower, _pickling
+from xla_orch.frontends._types import array_spec, placed
+from xla_orch.protocol._arrays import ArraySpec, axes_of
+
+if TYPE_CHECKING:
+    from xla_orch.driver._mesh import Mesh
+
+# A call's static arguments: the place, and the value. A place is a position or a name.
+Statics = Sequence[tuple[int | str, Any]]
+
+_UNKNOWN_TARGET = re.compile(r"No FFI handler|No registered implementation|custom call target")
+
+
+class Tracer:
+    def __init__(
+        self, mesh: "Mesh", fn: Callable[..., Any], options: dict[str, Any], where: str
+    ) -> None:
+        self.name: str = getattr(fn, "__name__", type(fn).__name__)
+        self.jitted = _lower.jit_on(mesh.abstract, fn, options)
+        self._mesh = mesh
+        self._fn = fn
+        self._options = options
+        self._where = where
+
+    def lower(self, tree: Any, leaves: Sequence[Any], statics: Statics, abstract: bool) -> Lowered:
+        """`tree` and `leaves` are the flattened (args, kwargs) without the static ones."""
+        names = self._leaf_names(tree, statics)
+        arrays = [self._type(x, name, abstract) for x, name in zip(leaves, names, strict=True)]
+        args, kwargs = with_statics(tree.unflatten(map(_lower.Argument, arrays)), statics)
+        settings = _jax.settings()
+        source = None if self._where == "worker" else self._in_driver(args, kwargs)
+        traced_here = source is not None
+
+        def retrace(error: Exception) -> Source:
+            """A library registers its custom calls when imported, as tracing would have done."""
+            unknown = isinstance(error, ProgramError) and _UNKNOWN_TARGET.search(str(error))
+            if not (unknown and traced_here and self._where == "auto"):
+                raise error
+            with _jax.applied(settings):
+                return self._on_workers(args, kwargs)
+
+        source = source or self._on_workers(args, kwargs)
+        lowered = Lowered(self._mesh, tree, list(zip(names, arrays, strict=True)), source, retrace)
+        # JAX leaves out this check for an abstract mesh. A layout may be left to the compiler.
+        for leaf, array in zip(lowered._program.kept, lowered._program.inputs, strict=True):
+            if array.sharding and (given := arrays[leaf].sharding):
+                wanted = array.sharding._replace(layout=given.layout)
+                check_placement(self._mesh, arrays[leaf], wanted, names[leaf])
+        return lowered
+
+    def _in_driver(self, args: Any, kwargs: Any) -> Source | None:
+        """None for a function that only the workers can trace."""
+        mesh, auto = self._mesh, self._where == "auto"
+        try:
+            traced = _lower.trace(self.jitted, mesh.abstract, args, kwargs)
+        except Exception as error:
+            if isinstance(error, TypeError) and re.search(
+                r"xla_orch\.Array|xo\.Array\(", str(error)
+            ):
+                raise TypeError(CLOSED_OVER) from error
+            # cuDNN attention asks for the library's version and the GPU's while it is traced.
+            if auto and mesh._target.platform == "gpu" and "cudnn" in str(error).lower():
+                return None
+            raise
+        if auto and "ffi_call" in _jax.primitives(traced):
+            return None
+        try:
+            lowering = _lower.lower(traced, mesh.abstract, mesh._target.lowering_platform)
+            callbacks = _pickling.pack(list(lowering.callbacks)) if lowering.callbacks else None
+        except ConfigError:
+            raise
+        except Exception as error:
+            # A real mistake fails on the workers too, and comes back with its own type.
+            if auto:
+                return None
+            error.add_note(
+                'If this needs the real devices, give mesh.jit trace="auto" or "worker".'
+            )
+            raise
+        return Source(dict.fromkeys(mesh.ranks, lowering.program), lowering.out_tree, callbacks)
+
+    def _on_workers(self, args: Any, kwargs: Any) -> Source:
+        trace = self._mesh._trace(self.name, (self._fn, self._options, args, kwargs))
+        return Source(trace.programs, jax.tree.structure(trace.outputs), trace.id, trace)
+
+    def _type(self, leaf: Any, name: str, abstract: bool) -> ArraySpec:
+        mesh = self._mesh
+        if type(leaf) is Array:
+            check_on(mesh, leaf, name)
+            array = leaf._type.array
+        elif abstract and isinstance(leaf, jax.ShapeDtypeStruct):
+            array = array_spec(_jax.abstract_value(leaf))
+            if isinstance(sharding := leaf.sharding, NamedSharding) and not sharding.mesh.empty:
+                array = placed(array, leaf.format, mesh, name)
+        else:
+            return host_spec(leaf, name)
+        if array.sharding is None:
+            return array
+        # An axis of size 1 splits nothing, so unless it is part of the type it makes no new program.
+        axes = zip(mesh._spec.names, mesh._spec.sizes, mesh._spec.types, strict=True)
+        idle = {axis for axis, size, kind in axes if size == 1 and kind == "Auto"}
+        kept = [tuple(a for a in axes_of(entry) if a not in idle) for entry in array.spec]
+        while kept and not kept[-1]:
+            kept.pop()
+        spec = tuple(entry[0] if len(entry) == 1 else entry or None for entry in kept)
+        return array._replace(sharding=array.sharding._replace(spec=spec))
+
+    def _leaf_names(self, tree: Any, statics: Statics) -> list[str]:
+        args, kwargs = tree.unflatten(range(tree.num_leaves))
+        static = {place for place, _ in statics}
+        positions = [i for i in range(len(args) + len(static)) if i not in static]
+        try:
+            parameters = [
+                parameter.name
+                for parameter in inspect.signature(self._fn).parameters.values()
+                if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+            ]
+        except (TypeError, ValueError):
+            parameters = []
+        roots = [parameters[i] if i < len(parameters) else f"args[{i}]" for i in positions]
+        named = [*zip(roots, args, strict=False), *sorted(kwargs.items())]
+        return [
+            f"argument {root}{jax.tree_util.keystr(path)} of {self.name}"
+            for root, value in named
+            for path, _ in jax.tree.leaves_with_path(value)
+        ]
+
+
+def with_statics(dynamic: Any, statics: Statics) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = list(dynamic[0]), dict(dynamic[1])
+    for place, value in statics:
+        if isinstance(place, int):
+            args.insert(place, value)
+        else:
+            kwargs[place] = value
+    return args, kwargs

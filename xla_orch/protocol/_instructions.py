@@ -1,0 +1,79 @@
+"""What the driver and a worker say to each other.
+
+The driver sends `(frees, instruction)`. An instruction is the plain tuple `(op, seq, site, ...)`,
+which pickles several times faster than a class and can be replayed as it is. `seq` orders all of
+a cluster's instructions, and `site` stands for the user's line. Arrays and programs take their
+ids from the same counter: an instruction that makes n of them names them seq + 1 to seq + n.
+`frees` lists ids to drop first. A worker ignores those it does not hold.
+
+A worker sends `(kind, seq, credit, value)`. `credit` is the cost of all it has taken so far.
+"""
+
+from typing import NamedTuple
+
+# The fields after (op, seq, site), and the reply if there is one.
+EXECUTE = "x"  # program id, ids of the inputs on devices, [(position, bytes)] of those on the host
+FETCH = "f"  # array ids, for each a bit mask of the ranks that send it -> [bytes]
+PUT = "put"  # MeshSpec, [ArraySpec], [bytes] of this rank's shards
+MAKE = "make"  # MeshSpec, [ArraySpec], pickled (fn, paths) -> None
+RUN = "run"  # MeshSpec, pickled (fn, args, kwargs) -> pickled result
+RESUME = "resume"  # lets a rank go on after its RUN or MAKE failed and every rank has answered
+TRACE = "trace"  # MeshSpec, pickled (fn, options, args, kwargs) -> (Program, pickled outputs)
+COMPILE = "compile"  # MeshSpec, Program, callbacks -> Binary
+LOAD = "load"  # program id, MeshSpec, Program, Binary, callbacks, id of a COMPILE -> None
+STATS = "stats"  # whether to drain the timeline -> Report
+
+REPLY = 0  # value: the result, or a Fault
+CREDIT = 1
+FAULT = 2  # value: a Fault of an instruction that has no reply
+PRINT = 3  # value: ("stdout" or "stderr", lines)
+
+
+class Fault(NamedTuple):
+    """An instruction failed on one rank."""
+
+    rank: int
+    seq: int
+    site: int
+    what: str  # such as "program 'step'"
+    error: str  # the exception's type and text
+    details: str  # its traceback, and what else helps
+    fatal: bool = False  # peers may be left in a collective, so the rank has stopped for good
+    secondary: bool = False  # a collective broke, which is usually the doing of another rank
+    exception: bytes | None = None  # (class, text), for an error that keeps its type
+
+
+class Timing(NamedTuple):
+    """One program's executions on one rank, since it was loaded."""
+
+    calls: int
+    seconds: float
+    histogram: dict[int, int]  # executions by round(log(seconds) * BUCKETS_PER_E)
+    working: float  # of those seconds, the ones not spent waiting for peers, where that is known
+
+
+BUCKETS_PER_E = 50
+
+
+class Report(NamedTuple):
+    """A worker's counters."""
+
+    compiles: int
+    compile_seconds: float
+    live_arrays: int
+    programs: dict[str, Timing]
+    spans: list[tuple[str, str, float, float]]  # name, kind, start since the epoch, seconds
+
+
+class Health(NamedTuple):
+    """What a worker is doing, as told by another of its threads."""
+
+    made: int  # the arrays up to this id are complete
+    seq: int  # of the instruction in hand, or else of the last one
+    site: int
+    what: str | None  # None when idle
+    executing: bool  # a program, and not a function, a compile or a copy
+    seconds: float  # spent on it so far
+    stack: str
+    in_python: bool  # the program is in a host callback
+    cpu_seconds: float  # of the whole process

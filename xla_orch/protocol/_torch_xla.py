@@ -1,0 +1,19 @@
+"""What the driver and a worker tell each other when torch_xla is to own the device."""
+
+from typing import NamedTuple
+
+
+class Seat(NamedTuple):
+    """A worker's place among all of them, and among those of its node."""
+
+    platform: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store: tuple[str, int]  # where torch.distributed's key-value store listens
+
+
+class Opened(NamedTuple):
+    device: str
+    versions: str
