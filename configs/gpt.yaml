@@ -1,0 +1,24 @@
+# yaml-language-server: $schema=schema.json
+#
+# A small GPT on the manual that ships in Python. For your own text:
+#   xla-orch run configs/gpt.yaml params.text=book.txt
+name: gpt
+entry: xla_orch.workloads.gpt:train
+
+cluster:
+  platform: cpu
+  devices: 4
+  cpus_per_worker: 0.25  # so that four workers fit a Ray cluster of two CPUs
+
+mesh: {data: 2, model: 2}
+
+params:
+  layers: 2
+  width: 96
+  heads: 4
+  context: 32
+  batch: 32
+  steps: 400
+  lr: 8e-3
+
+results_dir: runs/gpt

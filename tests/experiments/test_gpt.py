@@ -1,0 +1,75 @@
+"""The GPT workload's parts that need no cluster. test_jobs.py trains it."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from xla_orch import ConfigError
+from xla_orch.experiments._config import load_experiment
+from xla_orch.workloads.gpt import Params
+from xla_orch.workloads.gpt._data import Corpus, load_corpus
+from xla_orch.workloads.gpt._model import Model
+from xla_orch.workloads.gpt._specs import state_specs
+
+CONFIG = Path(__file__).parents[2] / "configs/gpt.yaml"
+TEXT = "Un café, s'il vous plaît.\nMerci.\n" * 10
+
+
+def test_a_batch_depends_on_seed_and_step_alone_and_avoids_held_out_text():
+    corpus = Corpus("positions", np.arange(200, dtype=np.uint8))
+    batches = [corpus.batch(1, step, 500, 8) for step in (7, 8, 7)]
+    np.testing.assert_array_equal(batches[0], batches[2])
+    assert not np.array_equal(batches[0], batches[1])
+    assert not np.array_equal(batches[0], corpus.batch(2, 7, 500, 8))
+    assert np.max(batches) < corpus.held_out(4, 8).min()
+
+
+def test_the_model_cannot_see_the_future():
+    model = Model(Params(width=16, context=8))
+    tokens = np.array([[1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 4, 5, 0, 0, 0]])
+    logits = jax.jit(lambda: model._logits(model.init(0)["weights"], tokens))()
+    np.testing.assert_allclose(logits[0, :5], logits[1, :5], atol=1e-6)
+    assert not np.allclose(logits[0, 5], logits[1, 5], atol=1e-3)
+
+
+def test_seven_billion_parameters_are_described_without_being_made():
+    size = {"layers": 32, "width": 4096, "heads": 32, "context": 2048, "vocab": 32000}
+    params = Params(
+        **size, remat=True, dtype="bfloat16", fsdp=True, specs={"head": [None, "model"]}
+    )
+    model = Model(params)
+    state = jax.eval_shape(model.init, np.uint32(0))
+    batch = jax.ShapeDtypeStruct((64, 2049), np.int32)
+    assert jax.eval_shape(model.train_step, state, batch)[0] == state
+    assert 6.5e9 < sum(leaf.size for leaf in jax.tree.leaves(state["weights"])) < 7e9
+    specs = state_specs(state, params, ("data", "model"))
+    assert specs["weights"]["blocks"]["up"]["kernel"] == P(None, "data", "model")
+    assert specs["weights"]["head"]["kernel"] == P(None, "model")
+    assert specs["optimizer"][1][0].mu == specs["weights"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_text_saved_on_windows_is_the_same_text(write, encoding):
+    saved = load_corpus(write("saved.txt", TEXT.replace("\n", "\r\n").encode(encoding)))
+    assert saved.tokens.tobytes().decode() == TEXT.strip()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("params.text=missing.txt", "params.text: cannot read .*missing.txt: No such file"),
+        ("params.text=short.txt", "params.text: short.txt holds 5 bytes"),
+        ("params.text=packed.gz", "packed.gz: this is not a text file"),
+        ("params.batch=3", r"batch \(3\) must be a multiple of 2"),
+        ("params.heads=1", r"heads \(1\) must be a multiple of 2"),
+        ("params.step=3", "Did you mean 'steps'"),
+    ],
+)
+def test_bad_params_are_refused_before_ray_starts(write, override, message):
+    write("short.txt", "short")
+    write("packed.gz", b"\x1f\x8b\x08\x00\x00\xff" * 100)
+    with pytest.raises(ConfigError, match=message):
+        load_experiment(CONFIG, [override])

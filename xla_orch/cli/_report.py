@@ -1,0 +1,28 @@
+"""`xla-orch report`."""
+
+import importlib.util
+
+import click
+import fsspec
+
+from xla_orch._errors import ConfigError, Error
+from xla_orch.experiments._records import read_results
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.option("-o", "--output", help="The page's path or URL.  [default: DIR/report.html]")
+def report(folder: str, output: str | None) -> None:
+    """Write a results folder as one self-contained HTML page."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("The report's plots need an extra: pip install 'xla_orch[report]'")
+    from xla_orch.experiments._report import render
+
+    page = render(read_results(folder))
+    output = output or f"{folder.rstrip('/')}/report.html"
+    try:
+        fs, path = fsspec.core.url_to_fs(output)
+        fs.pipe_file(path, page.encode(errors="replace"))
+    except (OSError, ImportError, ValueError) as error:
+        raise Error(f"Cannot write {output}: {error}. Name another place with --output.") from None
+    click.echo(output)

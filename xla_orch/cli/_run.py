@@ -1,0 +1,49 @@
+"""`xla-orch run` and `xla-orch schema`."""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+import yaml
+
+from xla_orch.experiments._config import Experiment, load_experiment
+from xla_orch.experiments._results import Results
+from xla_orch.experiments._runner import run_experiment
+from xla_orch.experiments._schema import json_schema
+
+
+@click.command()
+@click.argument("config", type=click.Path(path_type=Path))
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option(
+    "--dry-run", is_flag=True, help="Check the config and print its cases. Start nothing."
+)
+@click.option("--force", is_flag=True, help="Delete these cases' results and run them again.")
+def run(config: Path, overrides: tuple[str, ...], dry_run: bool, force: bool) -> None:
+    """Run an experiment's cases on one set of workers.
+
+    Exits with 1 when a case did not end ok, and with 2 for a bad config.
+    """
+    experiment = load_experiment(config, overrides)
+    if dry_run:
+        _print_cases(experiment, force)
+    elif not run_experiment(experiment, force=force):
+        sys.exit(1)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON schema of a config, for editors."""
+    click.echo(json.dumps(json_schema(), indent=2))
+
+
+def _print_cases(experiment: Experiment, force: bool) -> None:
+    results = Results(experiment.results_dir)
+    click.echo(f"# {experiment.name}: {len(experiment.cases)} case(s), with results in {results}")
+    for case in experiment.cases:
+        name, earlier = results.find(case)
+        skipped = earlier and earlier.status == "ok" and not force
+        click.echo(f"--- # {name}{': finished, would be skipped' if skipped else ''}")
+        config = {key: value for key, value in case.config.items() if value}
+        click.echo(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), nl=False)

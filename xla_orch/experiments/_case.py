@@ -1,0 +1,157 @@
+"""Runs one case on a cluster that is up, and measures it."""
+
+import contextlib
+import copy
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xla_orch as xo
+from xla_orch.experiments._config import Case
+from xla_orch.experiments._exporters import TensorBoard
+from xla_orch.experiments._interrupts import Interrupts
+from xla_orch.experiments._json import to_json
+from xla_orch.experiments._meshes import lay_out
+from xla_orch.experiments._metrics import MetricsLog, Sink
+from xla_orch.experiments._monitor import Counters, Periodic
+from xla_orch.experiments._profile import Profiler
+from xla_orch.experiments._progress import Display
+from xla_orch.experiments._rates import throughput
+from xla_orch.experiments._records import METRICS, TIMELINE
+from xla_orch.experiments._results import write_atomically
+from xla_orch.experiments._run import Run
+from xla_orch.experiments._timeline import Timeline
+
+_log = logging.getLogger(__name__)
+_WRITE_SECONDS = 0.25
+_POLL_SECONDS = 2.0
+_UPLOAD_SECONDS = 30.0
+# How long a case that ended badly waits for counters from workers that may be stuck.
+_LAST_POLL_SECONDS = 0.5
+
+
+class CaseRun:
+    def __init__(
+        self, case: Case, cluster: xo.Cluster, folder: Path, startup: float, sink: Sink
+    ) -> None:
+        self._case, self._cluster, self._folder, self._startup = case, cluster, folder, startup
+        self._began = time.time()
+        self._axes: dict[str, int] | None = None
+        self._tensorboard = TensorBoard(folder / "tensorboard")
+        sinks = [sink, self._tensorboard.write] if case.settings.tensorboard else [sink]
+        self._metrics = MetricsLog(folder / METRICS, sinks)
+        self._timeline = Timeline(
+            self._began, folder / "trace.json" if case.settings.trace else None
+        )
+        self._counters = Counters(cluster, self._timeline)
+
+    def run(self, display: Display, interrupts: Interrupts, upload: Callable[[], None]) -> Any:
+        """Returns what the entry returned, once all the work that it sent has succeeded."""
+        with (
+            self._monitored(display, upload) as poller,
+            interrupts.allowed(self._case.settings.time_limit),
+        ):
+            returned = self._call_entry()
+            poller.finish()
+            self._check_for_leaks()
+        return returned
+
+    def measurements(self) -> dict[str, Any]:
+        """The case's part of `result.json`, however it ended."""
+        stats = self._counters.latest - self._counters.before
+        programs = {
+            name: {
+                "calls": program.calls,
+                "seconds": program.seconds,
+                **{f"p{q}": program.percentile(q) for q in (50, 90, 99)},
+                "seconds_by_rank": program.seconds_by_rank,
+            }
+            for name, program in stats.programs.items()
+            if program.calls
+        }
+        executing = [program.seconds_by_rank for program in stats.programs.values()]
+        latest = self._metrics.latest
+        return to_json(
+            {
+                "mesh": self._axes,
+                "steps": latest and latest[0],
+                "metrics": self._metrics.values,
+                "throughput": throughput(self._metrics.samples.kept),
+                "seconds": self._timeline.seconds(
+                    self._startup, time.time() - self._began, executing
+                ),
+                "compiles": stats.compiles,
+                "cache_hits": stats.cache_hits,
+                "programs": programs,
+            }
+        )
+
+    def _call_entry(self) -> Any:
+        cluster, settings = self._cluster, self._case.settings
+        main, named = lay_out(settings, len(cluster.workers))
+        self._axes = main.axes
+        everyone, profiler = cluster.mesh({"all": len(cluster.workers)}), None
+        if steps := settings.profile:
+            profiler = Profiler(steps.start, steps.stop, everyone, self._folder / "profile")
+        run = Run(
+            cluster=cluster,
+            mesh=cluster.mesh(main.axes, ranks=main.ranks),
+            meshes={name: cluster.mesh(m.axes, ranks=m.ranks) for name, m in named.items()},
+            params=copy.deepcopy(self._case.params),
+            folder=self._folder,
+            metrics=self._metrics,
+            profiler=profiler,
+        )
+        if profiler:
+            profiler.after(0)
+        returned = to_json(self._case.entry.function(run))
+        self._metrics.wait()
+        # A failure that the entry never asked about is this case's, not the next one's.
+        xo.block_until_ready(everyone.put(0))
+        if profiler:
+            profiler.finish()
+        return returned
+
+    def _check_for_leaks(self) -> None:
+        counters = self._counters
+        # A full collection costs tens of milliseconds, so only when a cycle holds arrays.
+        if counters.latest.live_arrays > counters.before.live_arrays:
+            gc.collect()
+            counters.poll()
+        if (left := counters.latest.live_arrays - counters.before.live_arrays) > 0:
+            _log.warning(
+                "%s left %d arrays on the workers, which later cases will find there. "
+                "Does a global variable hold them?",
+                self._case.name,
+                left,
+            )
+
+    @contextlib.contextmanager
+    def _monitored(self, display: Display, upload: Callable[[], None]) -> Iterator[Periodic]:
+        total = self._case.params.get("steps")
+        with display.following(
+            self._folder.name, total, self._metrics, self._timeline.busy
+        ) as show:
+
+            def write(last: bool) -> None:
+                self._metrics.flush()
+                show(last)
+
+            poller = Periodic(_POLL_SECONDS, self._counters.poll)
+            writer = Periodic(_WRITE_SECONDS, write)
+            uploader = Periodic(_UPLOAD_SECONDS, lambda last: None if last else upload())
+            try:
+                yield poller
+            finally:
+                poller.finish(_LAST_POLL_SECONDS)
+                self._counters.freeze()
+                writer.finish()
+                uploader.finish()
+                self._tensorboard.close()
+                self._timeline.close()
+                write_atomically(self._folder / TIMELINE, self._timeline.to_json())
+        if error := writer.error or poller.error:
+            raise error

@@ -1,0 +1,66 @@
+"""Turns signals and time limits into exceptions, only where a case can take one."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# An entry may swallow the exception with a bare `except`, so it is raised again this often.
+_REPEAT_SECONDS = 2.0
+
+
+# Neither is an Exception, so that an entry's `except Exception` lets them through.
+class Stopped(BaseException):
+    """The run got SIGTERM or SIGINT."""
+
+
+class OutOfTime(BaseException):
+    """The case ran past its `time_limit`."""
+
+
+class Interrupts:
+    """While entered, a stop signal is noted, and raised only inside `allowed`."""
+
+    def __init__(self) -> None:
+        self.stop_signal: str | None = None
+        self._allowed = False
+        self._limit: float | None = None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "Interrupts":
+        self._previous = {number: signal.signal(number, self._on_stop) for number in _STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    @contextlib.contextmanager
+    def allowed(self, time_limit: float | None = None) -> Iterator[None]:
+        if time_limit is not None:
+            previous = signal.signal(signal.SIGALRM, self._on_alarm)
+            timer = signal.setitimer(signal.ITIMER_REAL, time_limit, _REPEAT_SECONDS)
+        try:
+            self._limit, self._allowed = time_limit, True
+            self._raise_if_stopped()
+            yield
+        finally:
+            self._allowed = False
+            if time_limit is not None:
+                signal.setitimer(signal.ITIMER_REAL, *timer)
+                signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+
+    def _on_stop(self, number: int, _: object) -> None:
+        repeated = self.stop_signal is not None
+        self.stop_signal = signal.Signals(number).name
+        if self._allowed or (repeated and number == signal.SIGINT):
+            self._raise_if_stopped()
+
+    def _on_alarm(self, number: int, _: object) -> None:
+        if self._allowed:
+            raise OutOfTime(f"The case ran past its time_limit of {self._limit:g} s.")
+
+    def _raise_if_stopped(self) -> None:
+        if self.stop_signal is not None:
+            raise Stopped(f"Stopped by {self.stop_signal}.")

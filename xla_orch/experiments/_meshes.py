@@ -1,0 +1,68 @@
+"""Decides which workers each mesh of a case gets."""
+
+import math
+from dataclasses import dataclass
+
+from xla_orch._errors import ConfigError
+from xla_orch.experiments._schema import CaseKeys
+from xla_orch.experiments._tree import KeyPath
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: dict[str, int]
+    ranks: list[int]
+
+
+class MeshError(ConfigError):
+    """A mesh does not fit. `path` is its key in the config."""
+
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(problem)
+        self.path = path
+
+
+def lay_out(keys: CaseKeys, devices: int) -> tuple[Layout, dict[str, Layout]]:
+    """The main mesh, on the first workers, and the named ones, each after the one before."""
+    main = _fit(("mesh",), keys.mesh or {"data": -1}, None, 0, devices)
+    named, start = {}, 0
+    for name, mesh in keys.meshes.items():
+        named[name] = _fit(("meshes", name), mesh.axes, mesh.ranks, start, devices)
+        start = max(named[name].ranks) + 1
+    return main, named
+
+
+def devices_needed(keys: CaseKeys) -> int | None:
+    """The fewest workers that hold every mesh, or None if the meshes adapt to any number."""
+    adapts = [-1 in mesh.axes.values() and not mesh.ranks for mesh in keys.meshes.values()]
+    if any(adapts) or -1 in (keys.mesh or {}).values() or not (keys.mesh or keys.meshes):
+        return None
+    needed, end = math.prod((keys.mesh or {}).values()), 0
+    for mesh in keys.meshes.values():
+        end = max(mesh.ranks) + 1 if mesh.ranks else end + math.prod(mesh.axes.values())
+        needed = max(needed, end)
+    return needed
+
+
+def _fit(
+    path: KeyPath, axes: dict[str, int], ranks: list[int] | None, start: int, devices: int
+) -> Layout:
+    free = devices - start if ranks is None else len(ranks)
+    fixed = math.prod(size for size in axes.values() if size != -1)
+    wild = [name for name, size in axes.items() if size == -1]
+    if len(wild) > 1:
+        raise MeshError(path, f"only one axis may be -1, but {' and '.join(wild)} are.")
+    if wild and (free < fixed or free % fixed):
+        raise MeshError(path, f"{free} devices do not divide by {fixed}, the other axes' size.")
+    axes = {name: free // fixed if size == -1 else size for name, size in axes.items()}
+    size = math.prod(axes.values())
+    if ranks is not None and (len(set(ranks)) != size or len(ranks) != size):
+        raise MeshError(path, f"{axes} needs {size} different ranks, not {ranks}.")
+    last = max(ranks) if ranks else start + size - 1
+    if last >= devices:
+        raise MeshError(
+            path,
+            f"{axes} needs ranks up to {last}, but the cluster has {devices} devices. "
+            f"Shrink the mesh, or set cluster.devices to {last + 1}.",
+        )
+    return Layout(axes, ranks or list(range(start, start + size)))

@@ -1,0 +1,51 @@
+"""The object that an experiment's entry function receives."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xla_orch.driver._cluster import Cluster
+    from xla_orch.driver._mesh import Mesh
+    from xla_orch.experiments._metrics import MetricsLog
+    from xla_orch.experiments._profile import Profiler
+
+
+class Run:
+    """One case of an experiment. `xla-orch run` makes it.
+
+    Attributes:
+        cluster: The workers, which all cases share.
+        mesh: The config's `mesh`.
+        meshes: The config's named `meshes`.
+        params: The config's `params`, with the defaults of the workload's `Params` model.
+        dir: A local folder for this case's own files, which are kept with its results.
+    """
+
+    __module__ = "xla_orch.experiments"
+
+    def __init__(
+        self,
+        *,
+        cluster: "Cluster",
+        mesh: "Mesh",
+        meshes: Mapping[str, "Mesh"],
+        params: Mapping[str, Any],
+        folder: Path,
+        metrics: "MetricsLog",
+        profiler: "Profiler | None",
+    ) -> None:
+        self.cluster = cluster
+        self.mesh = mesh
+        self.meshes = meshes
+        self.params = params
+        self.dir = folder
+        self._metrics = metrics
+        self._profiler = profiler
+
+    def log(self, step: int, **metrics: Any) -> None:
+        """Records values for a step. It does not wait for the `xo.Array`s among them."""
+        step = int(step)
+        self._metrics.add(step, metrics)
+        if self._profiler is not None:
+            self._profiler.after(step)

@@ -1,0 +1,293 @@
+"""What a config may hold, as pydantic models, and their errors in a user's terms."""
+
+import inspect
+import re
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from xla_orch._errors import ConfigError
+from xla_orch.driver._cluster import Cluster
+from xla_orch.experiments._tree import KeyPath, Node, suggest
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_MOST_ERRORS = 10
+_SECONDS_IN = {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_SECONDS_IN |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or re.fullmatch(r"[0-9.]+", value):
+        return _not_boolean(value)
+    if clock := re.fullmatch(r"([0-9]+):([0-5][0-9]):([0-5][0-9])", value):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    term = rf"\s*([0-9]+(?:\.[0-9]+)?)\s*({'|'.join(sorted(_SECONDS_IN, key=len)[::-1])})s?"
+    if not re.fullmatch(f"(?:{term})+", value.lower()):
+        raise ValueError(f"{value!r} is no duration. Write seconds, or 90s, 10m, 1h30m, 1:30:00")
+    return sum(float(n) * _SECONDS_IN[unit] for n, unit in re.findall(term, value.lower()))
+
+
+def _axis_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError(f"an axis has size 1 or more, or -1 for all that is left, not {size}")
+    return size
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _long_form(value: Any) -> Any:
+    is_short = isinstance(value, dict) and not {"axes", "ranks"} & value.keys()
+    return {"axes": value} if is_short else value
+
+
+_Integer = Annotated[int, BeforeValidator(_not_boolean)]
+_Duration = Annotated[
+    float,
+    Field(gt=0, le=1e8),
+    BeforeValidator(_seconds, json_schema_input_type=float | str),
+]
+_Axes = Annotated[
+    dict[str, Annotated[_Integer, pydantic.AfterValidator(_axis_size)]], Field(min_length=1)
+]
+_Name = Annotated[str, Field(min_length=1)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class _TypedClusterKeys(_Section):
+    """The keywords of `Cluster` that YAML spells in its own way, or that deserve an early check."""
+
+    devices: Annotated[_Integer, Field(gt=0)] | None = None
+    """How many workers. By default, as many as the largest mesh needs."""
+    platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], BeforeValidator(_folded)] = "auto"
+    """The kind of device."""
+    topology: Annotated[str, BeforeValidator(_folded)] | None = None
+    """A TPU slice, such as v5e:4x4."""
+    cache_dir: Literal[False] | str | None = None
+    """The compile cache's folder or URL, or false for none."""
+    cache_size: pydantic.ByteSize | None = None
+    """The compile cache's size cap, such as 10GiB."""
+    cpus_per_worker: Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)] | None = None
+    """Ray CPUs that each worker reserves."""
+    setup: str | None = None
+    """A module:function that each worker runs first."""
+    step_timeout: _Duration | None = None
+    """How long one program may run."""
+
+
+def _other_cluster_keys() -> dict[str, Any]:
+    """Fields for the rest of `Cluster`'s keywords, so that the two cannot drift apart."""
+    fields = {}
+    for name, parameter in inspect.signature(Cluster).parameters.items():
+        if name in _TypedClusterKeys.model_fields or name.startswith("_"):
+            continue
+        try:
+            pydantic.TypeAdapter(parameter.annotation).json_schema()
+            fields[name] = (parameter.annotation | None, None)
+        except (pydantic.PydanticUserError, TypeError):
+            fields[name] = (Any, None)
+    return fields
+
+
+ClusterKeys = pydantic.create_model(
+    "Cluster",
+    __base__=_TypedClusterKeys,
+    __doc__="Keywords for xla_orch.Cluster.",
+    **_other_cluster_keys(),
+)
+
+
+class NamedMesh(_Section):
+    """One of several meshes."""
+
+    axes: _Axes
+    """Axis names and sizes."""
+    ranks: list[Annotated[_Integer, Field(ge=0)]] | None = None
+    """The workers. By default, those that follow the mesh before it."""
+
+
+class Progress(_Section):
+    """The lines of a job log."""
+
+    every: _Duration = 5.0
+    """Time between lines."""
+    per_device: bool = False
+    """Adds a line for each device."""
+
+
+class Profile(_Section):
+    """jax.profiler traces of the steps after `start`, up to and including `stop`."""
+
+    start: Annotated[_Integer, Field(ge=0)]
+    stop: _Integer
+
+    @pydantic.model_validator(mode="after")
+    def _ordered(self) -> "Profile":
+        if self.stop <= self.start:
+            raise ValueError(f"stop ({self.stop}) must come after start ({self.start})")
+        return self
+
+
+class CaseKeys(_Section):
+    """The keys that may differ from case to case."""
+
+    entry: str
+    """A module:function, called in the driver as function(run)."""
+    mesh: _Axes | None = None
+    """Axis names and sizes of run.mesh. By default, one axis `data` over all workers."""
+    meshes: dict[
+        str,
+        Annotated[NamedMesh, BeforeValidator(_long_form, json_schema_input_type=NamedMesh | _Axes)],
+    ] = {}
+    """Named meshes, for run.meshes."""
+    params: dict[str, Any] = {}
+    """The entry's own settings, for run.params."""
+    time_limit: _Duration | None = None
+    """How long a case may take, the workers' start not counted."""
+    tensorboard: bool = False
+    """Also writes the metrics as TensorBoard events."""
+    trace: bool = False
+    """Writes every program's execution on every rank as a Perfetto trace."""
+    profile: Profile | None = None
+    """Writes jax.profiler traces for a range of steps."""
+
+
+class Settings(CaseKeys):
+    """The config of one case, with `extends`, `sweep` and `cases` applied."""
+
+    name: _Name | None = None
+    """The experiment's name. By default, the file's."""
+    cluster: ClusterKeys = ClusterKeys()  # type: ignore[valid-type]
+    """The workers that all cases share."""
+    results_dir: _Name | None = None
+    """A folder or an fsspec URL. By default, runs/NAME."""
+    progress: Progress = Progress()
+    """The lines of a job log."""
+
+
+class File(Settings):
+    """An xla_orch experiment."""
+
+    extends: str | None = None
+    """A file whose settings this one starts from, relative to this one."""
+    sweep: dict[str, Any] = {}
+    """Dotted keys, each with a list of values. Every combination is a case."""
+    cases: list[dict[str, Any]] = []
+    """Cases, each with the keys that it changes and an optional name."""
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema of a config file, for editors."""
+    schema = File.model_json_schema()
+    schema["$defs"]["Cluster"]["properties"]["platform"]["enum"] += ["AUTO", "CPU", "GPU", "TPU"]
+    # `entry` may come from the file that this one extends.
+    del schema["required"]
+    _allow_templates(schema)
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **schema,
+        "title": "xla_orch experiment",
+        "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
+    }
+
+
+def _allow_templates(schema: dict[str, Any]) -> None:
+    template = {"type": "string", "pattern": r"\$\{"}
+    for section in (schema, *schema["$defs"].values()):
+        for field in section["properties"].values():
+            notes = {k: field.pop(k) for k in ("description", "default") if k in field}
+            field.pop("title", None)
+            choices = field.pop("anyOf", None) or [dict(field)]
+            field.clear()
+            field.update(notes, anyOf=[*choices, template] if choices != [{}] else [{}])
+
+
+def validate(
+    model: type[_Model], root: Node, path: KeyPath = (), context: Mapping[str, Any] | None = None
+) -> _Model:
+    """Validates the part of `root` at `path`, or raises with a line for each mistake."""
+    node = root.find(path)
+    data = node.plain() if node and node.value is not None else {}
+    # pydantic's default would ignore a misspelt key in a workload's own model.
+    extra = None if "extra" in model.model_config else "forbid"
+    try:
+        return model.model_validate(data, context=context, extra=extra)  # type: ignore[arg-type]
+    except pydantic.ValidationError as error:
+        lines: dict[KeyPath, str] = {}
+        # A misspelt key also makes the right one missing: the cause comes first.
+        for detail in sorted(error.errors(), key=lambda e: e["type"] == "missing"):
+            where = _written_path(root, path, detail)
+            lines.setdefault(where, root.complaint(where, _problem(model, detail)))
+        raise ConfigError("\n".join(list(lines.values())[:_MOST_ERRORS])) from None
+
+
+def _written_path(root: Node, path: KeyPath, detail: Any) -> KeyPath:
+    """The error's location without the labels that pydantic adds for members of a union."""
+    for index, key in enumerate(detail["loc"]):
+        is_last = index == len(detail["loc"]) - 1
+        is_label = root.find(path) is not None and not isinstance(root.find(path).value, dict)  # type: ignore[union-attr]
+        if root.find((*path, key)) or (is_last and not is_label):
+            path = (*path, key)
+    return path
+
+
+def _problem(model: type[BaseModel], detail: Any) -> str:
+    kind, given = detail["type"], detail["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key. {_suggest_key(model, detail['loc'])}"
+    if kind == "missing":
+        return "this key is required. Add it."
+    if kind in ("value_error", "assertion_error"):
+        return f"{str(detail['ctx']['error']).rstrip('.')}."
+    if kind in ("literal_error", "enum") and "'" in detail["ctx"]["expected"]:
+        choices = re.findall(r"'([^']*)'", detail["ctx"]["expected"])
+        return f"{given!r} is not allowed. {suggest(given, choices)}"
+    if kind in ("model_type", "dict_type"):
+        return f"expected `key: value` pairs, with a space after each colon, not {given!r:.80}."
+    hint = ""
+    if isinstance(given, str) and re.fullmatch(r"[-+]?[0-9][0-9,.' \u00a0\u202f]*", given):
+        hint = " Write numbers as 1000, 1_000, 0.5 or 1e-4."
+    return f"{detail['msg'].replace('Input should', 'should')}, not {given!r:.80}.{hint}"
+
+
+def _suggest_key(model: type[BaseModel], location: KeyPath) -> str:
+    if model is Settings:
+        model = File
+    *parents, key = location
+    section = model
+    for parent in parents:
+        if parent in section.model_fields:
+            section = _model_in(section.model_fields[str(parent)].annotation) or section
+    if model is File and not parents and key in ClusterKeys.model_fields:
+        return "It belongs under `cluster`."
+    if model is File and parents and key in File.model_fields:
+        return "It belongs at the top level: remove its indent."
+    return suggest(key, [field.alias or name for name, field in section.model_fields.items()])
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if inspect.isclass(annotation) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)

@@ -1,0 +1,76 @@
+"""The workload's `params`."""
+
+import math
+from typing import Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from xla_orch.workloads.gpt._data import load_corpus
+
+Weight = Literal["embed", "position", "qkv", "out", "up", "down", "head"]
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    layers: PositiveInt = 2
+    width: PositiveInt = 96
+    heads: PositiveInt = 4
+    context: PositiveInt = 32
+    """Bytes that the model sees at once."""
+    vocab: int = Field(256, ge=256)
+    """Tokens are bytes. A larger vocabulary only gives the model a production model's shape."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of activations. Weights and optimiser state are float32."""
+    remat: bool = False
+    """Recomputes each layer's activations in the backward pass."""
+
+    fsdp: bool = False
+    """Also splits weights and optimiser state over the batch's axes."""
+    specs: dict[Weight, list[str | list[str] | None]] = {}
+    """Partition specs that replace the built-in ones."""
+
+    text: str | None = None
+    """The file to learn. By default, the manual that ships in Python."""
+    steps: PositiveInt = 400
+    batch: PositiveInt = 32
+    lr: PositiveFloat = 8e-3
+    weight_decay: NonNegativeFloat = 0.01
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    prompt: str = "The "
+    sample: NonNegativeInt = 240
+    """Bytes to generate after training."""
+    temperature: PositiveFloat = 0.7
+
+    @field_validator("text")
+    @classmethod
+    def _is_readable(cls, text: str | None, info: ValidationInfo) -> str | None:
+        load_corpus(text).check_fits(info.data.get("context", 1))
+        return text
+
+    @model_validator(mode="after")
+    def _divides(self, info: ValidationInfo) -> "Params":
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        mesh = (info.context or {}).get("mesh") or {}
+        model = mesh.get("model", 1)
+        replicas = math.prod(mesh.values()) // model
+        if self.batch % replicas:
+            raise ValueError(f"batch ({self.batch}) must be a multiple of {replicas} on {mesh}")
+        if self.heads % model and not self.specs:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of {model} on {mesh}")
+        return self
