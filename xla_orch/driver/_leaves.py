@@ -1,5 +1,6 @@
 """The leaves that users pass: handles to check, and host values to capture."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,12 @@ def host_spec(value: Any, name: str) -> ArraySpec:
 
 
 def _as_numpy(value: Any) -> np.ndarray:
-    return np.asarray(value)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.dtype == torch.bfloat16:  # which NumPy itself does not have
+        return value.detach().view(torch.int16).numpy(force=True).view(jax.dtypes.bfloat16)
+    return value.numpy(force=True)
 
 
 def stored(value: Any, array: ArraySpec, dtype: np.dtype) -> np.ndarray:
