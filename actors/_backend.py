@@ -1,16 +1,12 @@
 """Opens this worker's one device, as a member of a gang."""
 
-import importlib.metadata
 import os
-import platform as host
-import shlex
-from pathlib import Path
 from typing import Any
 
 import jax
+from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from xla_orch import _jax
-from xla_orch.protocol._programs import Target
 
 # The stream and Ray notice a death long before this. It only has to outlast a loaded machine.
 HEARTBEAT_SECONDS = 300
@@ -31,49 +27,24 @@ def choose(platform: str) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
 
 
-def open_device(address: str, coordinator: str | None, process: int, processes: int) -> Any:
+def open_device(
+    platform: str, address: str, coordinator: str | None, process: int, processes: int
+) -> Any:
+    if platform == "tpu":
+        wait_for_tpu_vfio_ready()  # A chip stays busy for some seconds after its last owner dies.
     if coordinator is not None:
         _jax.join_gang(coordinator, process, processes, HEARTBEAT_SECONDS, _JOIN_SECONDS)
         _jax.bind_gloo(address)
     _jax.prepare_to_execute()
-    return jax.local_devices()[0]
-
-
-def describe(device: Any) -> Target:
-    mesh = jax.sharding.Mesh([device], ("device",)).abstract_mesh.abstract_device
-    assert mesh is not None
-    flags = shlex.split(os.environ.get("XLA_FLAGS", ""))
-    chip: tuple[int, ...] = ()
-    if device.platform == "tpu":
-        flags += shlex.split(os.environ.get("LIBTPU_INIT_ARGS", ""))
-        chip = (*device.coords, device.core_on_chip)
-    return Target(
-        platform=device.platform,
-        lowering_platform=mesh.platform,
-        device_kind=device.device_kind,
-        cores=mesh.num_cores,
-        versions=_versions(device.platform),
-        xla_flags=tuple(flags),
-        cpu_features=_cpu_features() if device.platform == "cpu" else (),
-        chip=chip,
-    )
-
-
-def _versions(platform: str) -> tuple[tuple[str, str], ...]:
-    found = {"jaxlib": jax.lib.__version__}
-    prefixes = {"gpu": ("jax-cuda", "jax-rocm"), "tpu": ("libtpu",)}.get(platform)
-    for distribution in importlib.metadata.distributions() if prefixes else ():
-        name = distribution.name.lower().replace("_", "-")
-        if prefixes and name.startswith(prefixes):
-            found[name] = distribution.version
-    return tuple(sorted(found.items()))
-
-
-def _cpu_features() -> tuple[str, ...]:
-    try:
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith(("flags", "Features")):
-                return tuple(sorted(line.partition(":")[2].split()))
-    except OSError:
-        pass
-    return (host.machine(), host.processor())
+    devices = jax.local_devices()
+    # JAX passes over a CUDA back end in silence where it sees no GPU.
+    if devices[0].platform != platform:
+        raise RuntimeError(
+            f"the worker came up on {devices[0].platform}, and {platform} was asked for"
+        )
+    if len(devices) != 1 or jax.device_count() != processes:
+        raise RuntimeError(
+            f"the worker has {len(devices)} of {jax.device_count()} devices, not 1 of {processes}: "
+            "did setup compute with JAX?"
+        )
+    return devices[0]

@@ -4,6 +4,7 @@ This module uses the standard library alone, opens no device and travels by valu
 runs on a node where JAX or xla_orch cannot be imported.
 """
 
+import concurrent.futures
 import contextlib
 import csv
 import glob
@@ -13,14 +14,16 @@ import os
 import platform
 import re
 import shlex
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _TOOL_SECONDS = 10
+_CONNECT_SECONDS = 8
 
-_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin", "jax-rocm7-plugin")
+_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 # Each library's wheel, less its CUDA suffix, and its file.
 _CUDA_LIBRARIES = {
     "CUDA runtime": ("nvidia-cuda-runtime", "libcudart"),
@@ -60,6 +63,21 @@ def report(gpus: bool = True) -> dict[str, Any]:
         "libtpu flags": " ".join(_flags("LIBTPU_INIT_ARGS")),
     }
     return {"items": items, "notes": notes, "gpus": cards, "free_memory": _free_memory()}
+
+
+def unreachable(listeners: Mapping[str, tuple[str, int]]) -> dict[str, str]:
+    """Those of the named listeners that this node cannot connect to, each with the reason."""
+
+    def fault(address: tuple[str, int]) -> str | None:
+        try:
+            socket.create_connection(address, _CONNECT_SECONDS).close()
+        except OSError as error:
+            return f"port {address[1]}: {error.strerror or error}"
+        return None
+
+    with concurrent.futures.ThreadPoolExecutor(64) as pool:
+        faults = zip(listeners, pool.map(fault, listeners.values()), strict=True)
+        return {name: reason for name, reason in faults if reason}
 
 
 def _installed(name: str) -> str | None:

@@ -5,11 +5,13 @@ import socket
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import ray.util
 
-from xla_orch.actors import _backend
+from xla_orch.actors import _backend, _probe, _selftest
 from xla_orch.actors._interpreter import Interpreter
+from xla_orch.cache._target import describe
 from xla_orch.frontends import _pickling
 from xla_orch.protocol import _handshake
 from xla_orch.protocol._instructions import Health
@@ -26,29 +28,50 @@ class Worker:
         """Ray puts this before what native code prints."""
         return "xla_orch worker" if self._rank is None else f"rank {self._rank}"
 
+    def start(self, secret: bytes) -> tuple[str, int]:
+        """Returns the address at which the driver connects, once `listen` has been called."""
+        self._listener = _handshake.Listener(self._address, secret)
+        return self._listener.address
+
     def prepare(
         self, platform: str, env: Mapping[str, str], setup: _pickling.Parcel | None
     ) -> None:
         os.environ.update(env)
+        self._platform = platform
         _backend.choose(platform)
         if setup is not None:
             _pickling.extend_path(setup)
             _pickling.unpack(setup)()
 
+    def gpu_ids(self) -> list[str]:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+
+    def probe(self, gpus: bool) -> dict[str, Any]:
+        return _probe.report(gpus)
+
+    def unreachable(self, listeners: Mapping[str, tuple[str, int]]) -> dict[str, str]:
+        return _probe.unreachable(listeners)
+
     def join(
         self, coordinator: str | None, process: int, processes: int
     ) -> tuple[int, int, str, Target]:
         """Opens the device. Returns the pid, and the device's id, name and target."""
-        device = _backend.open_device(self._address, coordinator, process, processes)
-        self._target = _backend.describe(device)
+        device = _backend.open_device(
+            self._platform, self._address, coordinator, process, processes
+        )
+        self._target = describe(device)
         return os.getpid(), device.id, str(device), self._target
 
-    def listen(
-        self, gang: int, rank: int, device_ids: Sequence[int], secret: bytes
-    ) -> tuple[str, int]:
-        """Returns the address at which the driver connects."""
+    def test_compile(self) -> tuple[float, float, float | str]:
+        return _selftest.compile_and_reload()
+
+    def test_collective(self, rank: int, device_ids: Sequence[int]) -> list[int]:
+        return _selftest.all_reduce(rank, device_ids)
+
+    def listen(self, gang: int, rank: int, device_ids: Sequence[int]) -> None:
+        """Lets the driver in."""
         self._rank = rank
-        self._listener = listener = _handshake.Listener(self._address, secret)
+        listener = self._listener
         # The variable lets a machine without accelerators test the path that they take.
         asynchronous = self._target.platform != "cpu" or "_XLA_ORCH_WATCH" in os.environ
 
@@ -67,7 +90,6 @@ class Worker:
                 os._exit(1)
 
         listener.handlers[_handshake.DRIVER] = serve
-        return listener.address
 
     def health(self) -> Health | None:
         return self._interpreter and self._interpreter.health()

@@ -22,9 +22,13 @@ class PlacementError(Error):
 
 
 class PreflightError(Error):
-    """A node is unfit to join the cluster."""
+    """Some nodes are unfit to join the cluster. `nodes` has them as `exclude_nodes` takes them."""
 
     __module__ = "xla_orch"
+
+    def __init__(self, message: str, nodes: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.nodes = list(dict.fromkeys(nodes))
 
 
 class RankError(Error):

@@ -12,12 +12,14 @@ __all__ = ["main"]
 # Each command's module and name there. A module is imported only when its command is wanted.
 _COMMANDS: dict[str, str] = {
     "compare": "_compare:compare",
+    "doctor": "_doctor:doctor",
     "init": "_init:init",
     "report": "_report:report",
     "run": "_run:run",
     "schema": "_run:schema",
     "submit": "_submit:submit",
     "cache": "_cache:cache",
+    "precompile": "_precompile:precompile",
     # "name": "_module:function",
 }
 

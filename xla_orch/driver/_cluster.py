@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from jax.sharding import AxisType
 
@@ -19,15 +19,19 @@ from xla_orch.cache._store import open_cache
 from xla_orch.driver import _functions, _stats
 from xla_orch.driver._axes import mesh_spec
 from xla_orch.driver._blame import Member
+from xla_orch.driver._compile_log import Compilation
 from xla_orch.driver._compiler import Compiler
-from xla_orch.driver._launch import Gang
+from xla_orch.driver._launch import launch
 from xla_orch.driver._link import Group
 from xla_orch.driver._mesh import Mesh
+from xla_orch.driver._preflight import check_mode
 from xla_orch.driver._stream import Stream
-from xla_orch.placement._reserve import Request, reserve
+from xla_orch.driver._watchdog import Watchdog
+from xla_orch.placement import _coords
+from xla_orch.placement._reserve import Request
 from xla_orch.placement._session import acquire
 from xla_orch.protocol._arrays import MeshSpec
-from xla_orch.protocol._instructions import FETCH, STATS, Report
+from xla_orch.protocol._instructions import FETCH, STATS, Health, Report
 
 _CLOSING_SECONDS = 10.0
 
@@ -49,11 +53,16 @@ class Cluster:
         runtime_env: Mapping[str, Any] | None = None,
         cpus_per_worker: float | None = None,
         exclude_nodes: Sequence[str] = (),
+        placement_timeout: float | None = None,
+        preflight: Literal["raise", "drop", "warn", "skip"] = "raise",
         setup: Callable[[], Any] | None = None,
         step_timeout: float | None = None,
     ) -> None:
         _check(setup, step_timeout)
-        request = Request(devices, platform, topology, cpus_per_worker, exclude_nodes)
+        check_mode(preflight)
+        request = Request(
+            devices, platform, topology, cpus_per_worker, exclude_nodes, placement_timeout
+        )
         parcel = None if setup is None else _functions.pack(setup, "setup")
         self._meshes: dict[MeshSpec, Mesh] = {}
         self._reports: dict[int, Report] = {}
@@ -67,14 +76,16 @@ class Cluster:
             stack.callback(cache.close)
             session = acquire(address)
             stack.callback(session.release)
-            reservation = reserve(request, session)
+            reservation, gang = launch(request, session, runtime_env, parcel, preflight)
             stack.callback(reservation.release)
-            self._gang = gang = Gang(0, session, reservation, runtime_env, parcel)
+            self._gang = gang
             self._stream = Stream(gang.number, gang.members, gang.connections, self._failed)
             stack.callback(gang.stop)
             stack.callback(self._stream.close)
             gang.watch(self._stream.lost)
             self._compiler = Compiler(self._stream, cache)
+            if step_timeout is not None:
+                stack.callback(Watchdog(self._stream, self._health, step_timeout).stop)
             self._everyone = self._stream.group(range(len(gang.members)))
             self._resources = stack.pop_all()
         self.platform: str = reservation.platform
@@ -99,6 +110,8 @@ class Cluster:
     ) -> Mesh:
         """A mesh over all workers, or over `ranks`, which fill the axes in row-major order."""
         spec = mesh_spec(axes, ranks, axis_types, len(self._stream.members))
+        if self.platform == "tpu":
+            spec = _coords.lay_out(spec, [w.target for w in self.workers], arrange=ranks is None)
         with self._stream.order:
             if spec not in self._meshes:
                 self._meshes[spec] = Mesh(self, spec)
@@ -110,9 +123,17 @@ class Cluster:
         stream = self._stream
         return dataclasses.replace(
             _stats.gather(self._reports),
-            cache_hits=self._compiler.cache_hits,
+            **self._compiler.log.counts(),
             messages=stream.outbox.messages + stream.inbox.messages - self._own_messages,
         )
+
+    def compilations(self) -> list[Compilation]:
+        """The latest 256 programs that had to be compiled, oldest first, each with its `reason`."""
+        return self._compiler.log.compilations()
+
+    def no_compile(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, a program that is not loaded or cached is an error, on any thread."""
+        return self._compiler.log.forbidding()
 
     def timeline(self) -> list[_stats.Span]:
         """What the workers did since this was last called: up to 20,000 spans of each."""
@@ -131,12 +152,15 @@ class Cluster:
         self._reports = {rank: report._replace(spans=[]) for rank, report in reports.items()}
         return reports
 
+    def _health(self, ranks: Sequence[int], timeout: float) -> dict[int, Health | None]:
+        return self._gang.health(ranks, timeout)
+
     def _has_made(self, group: Group, array_id: int) -> bool:
         """Asks beside the stream, where the question would wait its turn."""
         self._stream.outbox.flush()
         if self._stream.inbox.failure:
             self._stream.admit(group)
-        answers = self._gang.health(group.ranks, timeout=1.0).values()
+        answers = self._health(group.ranks, timeout=1.0).values()
         return all(health is not None and health.made >= array_id for health in answers)
 
     def close(self, timeout: float | None = _CLOSING_SECONDS) -> None:
@@ -176,6 +200,8 @@ class Cluster:
 
     def _failed(self, error: Error) -> None:
         self._gang.stop()
+        if hasattr(self, "_compiler"):  # the gang may fail before there is one
+            self._compiler.failed(error)
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:

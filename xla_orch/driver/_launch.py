@@ -1,26 +1,70 @@
 """Starts a gang: one generation of workers, joined by `jax.distributed`."""
 
 import contextlib
+import dataclasses
+import logging
 import secrets
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
+from ray.runtime_env import RuntimeEnv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from xla_orch._errors import Error, ProgramError, WorkerLost
+from xla_orch._errors import ConfigError, PlacementError, PreflightError, ProgramError, WorkerLost
 from xla_orch.actors._coordinator import Coordinator
 from xla_orch.actors._worker import Worker
+from xla_orch.driver import _rollcall
 from xla_orch.driver._blame import COORDINATOR, Member
+from xla_orch.driver._preflight import Preflight
 from xla_orch.frontends._pickling import Parcel
-from xla_orch.placement._reserve import Reservation
+from xla_orch.placement import _coords
+from xla_orch.placement._reserve import Request, Reservation, reserve
 from xla_orch.placement._session import Session
 from xla_orch.protocol import _handshake
 from xla_orch.protocol._instructions import Health
 
+_log = logging.getLogger("xla_orch")
+
+_SETUP = "setup"
+_DROP_ROUNDS = 3  # An autoscaler could bring bad nodes for ever.
+
 _Worker: Any = ray.remote(Worker)
 _Coordinator: Any = ray.remote(Coordinator)
+
+
+def launch(
+    request: Request,
+    session: Session,
+    runtime_env: Mapping[str, Any] | None,
+    setup: Parcel | None,
+    preflight: str,
+) -> tuple[Reservation, "Gang"]:
+    """Reserves devices and starts the first gang on them, on other nodes if some are dropped."""
+    refusals: list[PreflightError] = []
+    while True:
+        try:
+            reservation = reserve(request, session)
+        except PlacementError as error:
+            if not refusals:
+                raise
+            lines = [*map(str, refusals), f"No other nodes can step in: {error}"]
+            raise PreflightError("\n".join(lines), [n for r in refusals for n in r.nodes]) from None
+        try:
+            return reservation, Gang(0, session, reservation, runtime_env, setup, preflight)
+        except BaseException as error:
+            reservation.release()
+            if not isinstance(error, PreflightError) or preflight != "drop":
+                raise
+            if len(refusals) == _DROP_ROUNDS:
+                raise
+            refusals.append(error)
+            _log.warning(
+                "Preflight drops %s and looks for others: %s", ", ".join(error.nodes), error
+            )
+            excluded = (*(request.exclude_nodes or ()), *error.nodes)
+            request = dataclasses.replace(request, exclude_nodes=excluded)
 
 
 class Gang:
@@ -31,6 +75,7 @@ class Gang:
         reservation: Reservation,
         runtime_env: Mapping[str, Any] | None,
         setup: Parcel | None,
+        preflight: str = "raise",
     ) -> None:
         self.number = number
         self.secret = secrets.token_bytes(32)
@@ -42,36 +87,60 @@ class Gang:
         self._workers: list[Any] = []
         self._coordinator: Any = None
         try:
-            self._start(reservation.platform, runtime_env, setup)
+            runtime_env = _checked(runtime_env)
+            self._preflight = Preflight(preflight, reservation, runtime_env)
+            coordinator = self._start_actors(runtime_env)
+            self._form(reservation.platform, coordinator, setup)
+            self._connect()
         except BaseException:
             self.stop()
             for connection in self.connections:
                 connection.close()
             raise
 
-    def _start(
-        self, platform: str, runtime_env: Mapping[str, Any] | None, setup: Parcel | None
-    ) -> None:
-        slots, count = self._slots, len(self._slots)
-        common = {"max_concurrency": 8, "runtime_env": dict(runtime_env or {})}
-        for slot in slots:
-            self._workers.append(_Worker.options(**slot.options, **common).remote())
-        address = None
-        if count > 1:
-            beside_first = NodeAffinitySchedulingStrategy(slots[0].node_id, soft=False)
-            options = {"num_cpus": 0, "scheduling_strategy": beside_first, **common}
-            self._coordinator = _Coordinator.options(**options).remote()
-            address = self._coordinator.start.remote(count)
-        self._each("setup", lambda r, worker: worker.prepare.remote(platform, slots[r].env, setup))
-        joined = self._each("opening the device", lambda r, w: w.join.remote(address, r, count))
+    def _start_actors(self, runtime_env: Mapping[str, Any]) -> str | None:
+        """Returns the coordinator's address. One worker needs none."""
+        for slot in self._slots:
+            needed = slot.options.get("runtime_env", {}).get("env_vars", {})
+            variables = {**runtime_env.get("env_vars", {}), **needed}
+            env = {**runtime_env, "env_vars": variables} if variables else runtime_env
+            options = {**slot.options, "runtime_env": env, "max_concurrency": 8}
+            self._workers.append(_Worker.options(**options).remote())
+        coordinator = {}
+        if len(self._slots) > 1:
+            beside_first = NodeAffinitySchedulingStrategy(self._slots[0].node_id, soft=False)
+            self._coordinator = _Coordinator.options(
+                num_cpus=0,
+                scheduling_strategy=beside_first,
+                runtime_env=runtime_env,
+                max_concurrency=8,
+            ).remote()
+            coordinator[0] = self._coordinator.start.remote(len(self._slots))
+        self.addresses = self._each("a worker's start", "start", lambda _: (self.secret,))
+        return self._gather("the coordination service", coordinator).get(0)
+
+    def _form(self, platform: str, coordinator: str | None, setup: Parcel | None) -> None:
+        count = len(self._slots)
+        self._each(_SETUP, "prepare", lambda rank: (platform, self._slots[rank].env, setup))
+        self._preflight.check_nodes(self._ask, self._slots, self.addresses)
+        joined = self._each("opening the device", "join", lambda r: (coordinator, r, count))
+        if platform == "tpu":  # Only an open chip knows where it lies.
+            order = _coords.rank_order([target.chip[:-1] for *_, target in joined])
+            joined = [joined[index] for index in order]
+            self._slots = [self._slots[index] for index in order]
+            self._workers = [self._workers[index] for index in order]
+            self.addresses = [self.addresses[index] for index in order]
         device_ids = [device_id for _, device_id, _, _ in joined]
-        self.members = [
-            Member(rank, pid, slots[rank].node, device, target)
-            for rank, (pid, _, device, target) in enumerate(joined)
-        ]
-        self.addresses = self._each(
-            "listening", lambda r, w: w.listen.remote(self.number, r, device_ids, self.secret)
-        )
+        kinds = [target.device_kind for *_, target in joined]
+        self._preflight.check_devices(self._ask, self._slots, device_ids, kinds)
+        self._each("listening", "listen", lambda rank: (self.number, rank, device_ids))
+        notes = self._preflight.notes()
+        for rank, (pid, _, device, target) in enumerate(joined):
+            slot = self._slots[rank]
+            note = notes.get(self._preflight.name(slot), "")
+            self.members.append(Member(rank, pid, slot.node, device, target, note))
+
+    def _connect(self) -> None:
         for rank, address in enumerate(self.addresses):
             try:
                 self.connections.append(_handshake.connect(address, self.secret, _handshake.DRIVER))
@@ -82,23 +151,40 @@ class Gang:
                     [rank],
                 ) from error
 
-    def _each(self, what: str, call: Callable[[int, Any], Any]) -> list[Any]:
-        """Raises at the first failure, since the other ranks may be waiting for that one."""
-        calls = [call(rank, worker) for rank, worker in enumerate(self._workers)]
-        pending = calls
-        while pending:
-            done, pending = ray.wait(pending)
-            try:
-                ray.get(done)
-            except ray.exceptions.RayError as error:
-                raise self._start_error(what, calls.index(done[0]), error) from None
-        return ray.get(calls)
+    def _each(
+        self, what: str, method: str, arguments: Callable[[int], tuple[Any, ...]]
+    ) -> list[Any]:
+        everyone = {rank: arguments(rank) for rank in range(len(self._workers))}
+        return list(self._ask(what, method, everyone).values())
 
-    def _start_error(self, what: str, rank: int, error: Exception) -> Error:
-        where = f"rank {rank} (node {self._slots[rank].node})"
-        if isinstance(error, ray.exceptions.RayTaskError):
-            return ProgramError(f"{what} failed on {where}: {error.cause!r}\n{error}", [rank])
-        return WorkerLost(f"{where} was lost during {what}: {error}", [rank])
+    def _ask(
+        self, what: str, method: str, arguments: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, Any]:
+        calls = {
+            r: getattr(self._workers[r], method).remote(*each) for r, each in arguments.items()
+        }
+        return self._gather(what, calls)
+
+    def _gather(self, what: str, calls: Mapping[int, Any]) -> dict[int, Any]:
+        nodes = {rank: self._preflight.name(self._slots[rank]) for rank in calls}
+
+        def fail(ranks: list[int], error: Exception) -> NoReturn:
+            if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+                raise ConfigError(
+                    f"runtime_env failed on node {nodes[ranks[0]]}: {error}"
+                ) from None
+            self._preflight.explain()
+            if what != _SETUP:
+                raise self._preflight.failure(what, [nodes[r] for r in ranks], error) from error
+            where = f"rank {ranks[0]} (node {self._slots[ranks[0]].node})"
+            if isinstance(error, ray.exceptions.RayTaskError):
+                text = f"setup failed on {where}: {error.cause!r}\n{error}"
+                raise ProgramError(text, ranks) from None
+            raise WorkerLost(f"{where} was lost during setup: {error}", ranks) from None
+
+        # The user's setup may take as long as it likes.
+        on_delay = None if what == _SETUP else self._preflight.explain
+        return _rollcall.gather(what, calls, nodes, fail, on_delay)
 
     def watch(self, on_death: Callable[[int, str], None]) -> None:
         """Reports what a socket cannot: a dead node, or a child that holds a dead worker's end."""
@@ -124,6 +210,14 @@ class Gang:
         if self._session.connected:
             for actor in filter(None, [*self._workers, self._coordinator]):
                 ray.kill(actor)
+
+
+def _checked(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        RuntimeEnv(**(runtime_env or {}))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"runtime_env is not one that Ray takes: {error}") from None
+    return dict(runtime_env or {})
 
 
 def _cause(error: BaseException | None) -> str:

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from xla_orch.placement import _minimums
 from xla_orch.placement._reports import Finding, Report, merge, show, version
+
+DRIVER = "the driver"
 
 # These say where output goes or what a process opens, and change no compiled code.
 _LOCAL_FLAGS = ("--xla_dump", "--xla_gpu_cuda_data_dir", "--xla_force_host_platform_device_count")
@@ -99,7 +101,7 @@ def _differences(
     if not reports:
         return
     right = driver.items.get(item) if rule.driver else None
-    where = "the driver"
+    where = DRIVER
     if right is None:
         right, count = _usual(item, reports, driver, rule.part)
         where = _others(count)
@@ -170,12 +172,30 @@ def _flags_left_behind(reports: Sequence[Report], driver: Report) -> Iterator[Fi
             yield Finding((report.node,), "XLA flags", *values, advice, fatal=False)
 
 
+def cut_off(faults: Mapping[tuple[str, str], str]) -> list[Finding]:
+    """Blames as few nodes as explain why connections, given as (from, to), failed."""
+    findings = []
+    left = dict(faults)
+    while left:
+        # Where both ends fit, the one that refused the connection is named.
+        ends = [target for _, target in left] + [source for source, _ in left if source != DRIVER]
+        node = collections.Counter(ends).most_common(1)[0][0]
+        (source, target), reason = next((p, why) for p, why in left.items() if node in p)
+        value = f"closed from {source} to {target} ({reason})"
+        expected = "workers and the driver connect on ports that the system picks"
+        advice = "Allow all TCP traffic between the nodes"
+        findings.append(Finding((node,), "the network", value, expected, advice))
+        left = {pair: why for pair, why in left.items() if node not in pair}
+    return findings
+
+
 def notes(reports: Sequence[Report], driver: Report) -> dict[str, str]:
     """For each node, every way in which it differs from the rest, harmless as it may look."""
     found: dict[str, list[str]] = {report.node: [] for report in reports}
     for item in dict.fromkeys(item for report in reports for item in report.items):
-        usual, count = _usual(item, reports, driver)
-        for report in reports:
+        asked = [report for report in reports if item in report.items]
+        usual, count = _usual(item, asked, driver)
+        for report in asked:
             value = report.items.get(item)
             if value != usual:
                 mine, theirs = report.show(item), show(usual)

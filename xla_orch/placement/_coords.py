@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from jax.experimental import mesh_utils
 
 from xla_orch._errors import ConfigError
+from xla_orch.protocol._arrays import MeshSpec
+from xla_orch.protocol._programs import Target
 
 Coords = tuple[int, ...]
 
@@ -27,6 +29,16 @@ def rank_order(coords: Sequence[Coords]) -> list[int]:
     return sorted(range(len(coords)), key=lambda index: coords[index][::-1])
 
 
+def lay_out(spec: MeshSpec, targets: Sequence[Target], arrange: bool) -> MeshSpec:
+    """Checks a mesh's chips and, unless the user ordered them, arranges them."""
+    chips = {rank: targets[rank].chip[:-1] for rank in spec.ranks}
+    check_box(chips)
+    if not arrange:
+        return spec
+    order = mesh_order(spec.sizes, chips, targets[0].device_kind)
+    return spec._replace(ranks=tuple(order))
+
+
 def check_box(chips: Mapping[int, Coords]) -> None:
     """Refuses ranks whose chips leave a hole: their collectives would have no links to use."""
     spans = [(min(axis), max(axis)) for axis in zip(*chips.values(), strict=True)]
@@ -41,7 +53,6 @@ def check_box(chips: Mapping[int, Coords]) -> None:
 
 def mesh_order(shape: Sequence[int], chips: Mapping[int, Coords], device_kind: str) -> list[int]:
     """The ranks in the mesh's row-major order, with its axes along links as JAX lays them."""
-    check_box(chips)
     origin = [min(axis) for axis in zip(*chips.values(), strict=True)]
     devices = [
         _Chip(rank, tuple(a - b for a, b in zip(chips[rank], origin, strict=True)), device_kind)

@@ -47,8 +47,6 @@ def _check_gpu(report: Report) -> Iterator[Finding]:
     elif version(items["GPU plugin"])[:3] != version(items.get("jaxlib"))[:3]:
         advice = f"Install {plugin} {items.get('jaxlib')} there"
         yield _finding(report, "GPU plugin", f"its jaxlib is {items.get('jaxlib')}", advice)
-    if "rocm" in plugin:
-        return
 
     if fault := report.notes.get("nvidia-smi"):
         values = "nvidia-smi", f"failing ({fault})", "it works wherever the driver does"

@@ -38,6 +38,8 @@ class Request:
             raise ConfigError(
                 f"topology {self.topology!r} names a TPU slice, but platform is {self.platform!r}."
             )
+        if self.topology is not None and not isinstance(self.topology, str):
+            raise ConfigError(f"topology must be text such as 'v5e:4x4', not {self.topology!r}.")
         _check_amount("cpus_per_worker", self.cpus_per_worker)
         _check_amount("placement_timeout", self.timeout)
         names = self.exclude_nodes or ()

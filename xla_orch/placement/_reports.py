@@ -26,7 +26,7 @@ class Report:
         gpus = [gpu for gpu in probed["gpus"] if ids & {gpu["index"], gpu["uuid"]}]
         gpus = gpus or probed["gpus"]
         kinds = ", ".join(sorted({gpu["kind"] for gpu in gpus}))
-        items = {**probed["items"], "device kind": kinds or probed.get("device_kind")}
+        items = {**probed["items"], "device kind": kinds or None}
         return cls(node, items, probed["notes"], gpus, probed["free_memory"], workers)
 
     def show(self, item: str) -> str:
