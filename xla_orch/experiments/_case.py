@@ -98,8 +98,8 @@ class CaseRun:
             profiler = Profiler(steps.start, steps.stop, everyone, self._folder / "profile")
         run = Run(
             cluster=cluster,
-            mesh=cluster.mesh(main.axes, ranks=main.ranks),
-            meshes={name: cluster.mesh(m.axes, ranks=m.ranks) for name, m in named.items()},
+            mesh=main.on(cluster, len(cluster.workers)),
+            meshes={name: m.on(cluster, len(cluster.workers)) for name, m in named.items()},
             params=copy.deepcopy(self._case.params),
             folder=self._folder,
             metrics=self._metrics,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from xla_orch._errors import ConfigError
 from xla_orch.experiments._schema import CaseKeys
@@ -12,6 +13,11 @@ from xla_orch.experiments._tree import KeyPath
 class Layout:
     axes: dict[str, int]
     ranks: list[int]
+
+    def on(self, cluster: Any, devices: int) -> Any:
+        """The mesh. If it has all workers, the cluster orders them, since it knows a TPU's links."""
+        whole = self.ranks == list(range(devices))
+        return cluster.mesh(self.axes, ranks=None if whole else self.ranks)
 
 
 class MeshError(ConfigError):

@@ -72,19 +72,23 @@ class Display:
         status = _Status(total, metrics, busy if self._settings.per_device else {})
         bars = self._bars
         bar = bars.add_task(name, total=total, status="") if bars else None
-        due = time.monotonic() + self._settings.every
+        due, said = time.monotonic() + self._settings.every, None
 
         def update(last: bool) -> None:
-            nonlocal due
+            nonlocal due, said
             if metrics.latest is None:
                 return
             if bars and bar is not None:
                 line = status.line(_BAR_SECONDS, brief=True)
                 bars.update(bar, completed=metrics.latest[0], status=line)
-            if last or time.monotonic() >= due:
+            is_due, at_end = time.monotonic() >= due, last or metrics.latest[0] == total
+            # A stall is worth a line each time, but the end of the steps only one.
+            if not bars and (said != metrics.latest if at_end else is_due):
+                say(f"[{name}] {status.line(0, brief=False)}")
+                said = metrics.latest
+            if is_due or last:
                 due = time.monotonic() + self._settings.every
-                lines = [] if bars else [status.line(0, brief=False)]
-                for line in (*lines, *status.device_lines()):
+                for line in status.device_lines():
                     say(f"[{name}] {line}")
 
         try:

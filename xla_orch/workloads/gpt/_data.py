@@ -65,7 +65,12 @@ def load_corpus(file: str | None) -> Corpus:
 def _manual() -> Corpus:
     from pydoc_data.topics import topics
 
-    return _corpus("Python's manual", "\n".join(dict.fromkeys(topics.values())))
+    lines = (
+        line.strip() for topic in dict.fromkeys(topics.values()) for line in topic.splitlines()
+    )
+    # Indents, tables and rules are so easy to predict that a small model would write little else.
+    prose = (line for line in lines if not line.startswith(("|", "+-", "+=", "***", "===", "---")))
+    return _corpus("Python's manual", "\n".join(prose))
 
 
 @functools.lru_cache(maxsize=1)
