@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from xla_orch import _jax
 from xla_orch._errors import ConfigError
-from xla_orch.driver import _fetch, _functions, _put
+from xla_orch.driver import _fetch, _functions, _put, _safetensors
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._jit import Jitted
 from xla_orch.driver._leaves import check_live, leaf_namer, per_leaf
@@ -80,6 +80,17 @@ class Mesh(MeshView):
             spec = PartitionSpec() if spec is None else spec
             types.append(self._type(placed(array, spec, self, name(position))))
         return tree.unflatten(_functions.make(self, types, [path for path, _ in with_paths], fn))
+
+    def load_safetensors(
+        self, files: Any, specs: Any = None, like: Any = None, dtype: Any = None
+    ) -> Any:
+        """Has each worker read its own slices of a file, a folder or a list of them.
+
+        Returns a dict by tensor name, or the tree `like`, whose key paths joined by dots name the
+        tensors. `specs` may also be a function of a name and a `jax.ShapeDtypeStruct`. `dtype`
+        is for the floating-point tensors.
+        """
+        return _safetensors.load(self, files, specs, like, dtype)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls `fn` on every worker, in order with other calls. Returns results in mesh order.

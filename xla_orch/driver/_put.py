@@ -35,12 +35,16 @@ def cast_to(array: ArraySpec, dtype: Any) -> ArraySpec:
     """A random key keeps its type."""
     if dtype is None or array.key:
         return array
+    return array._replace(dtype=dtype_name(dtype), weak=False)
+
+
+def dtype_name(dtype: Any) -> str:
     try:
         name = np.dtype(jax.dtypes.canonicalize_dtype(dtype)).name
         jax.dtypes.result_type(np.dtype(name))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"dtype {dtype!r} is not one of JAX's: {error}") from None
-    return array._replace(dtype=name, weak=False)
+    return name
 
 
 def from_host(mesh: "Mesh", values: list[Any], types: list[ArrayType]) -> list[Array]:
