@@ -78,6 +78,18 @@ def tracing() -> bool:
     return not core.trace_state_clean()
 
 
+class ExactStruct(jax.ShapeDtypeStruct):
+    """Keeps a 64-bit dtype when those are off, as an array that is already on a device does."""
+
+
+def _exact_value(struct: ExactStruct) -> Any:
+    with jax.enable_x64(True):
+        return core.pytype_aval_mappings[jax.ShapeDtypeStruct](struct)
+
+
+core.pytype_aval_mappings[ExactStruct] = _exact_value
+
+
 def abstract_value(value: Any) -> Any:
     """The shape, dtype and weakness that `jax.jit` gives a host value."""
     return core.shaped_abstractify(value)
