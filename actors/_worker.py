@@ -9,7 +9,7 @@ from typing import Any
 
 import ray.util
 
-from xla_orch.actors import _backend, _probe, _selftest
+from xla_orch.actors import _backend, _probe, _selftest, _torch_xla
 from xla_orch.actors._interpreter import Interpreter
 from xla_orch.cache._target import describe
 from xla_orch.frontends import _pickling
@@ -67,6 +67,10 @@ class Worker:
 
     def test_collective(self, rank: int, device_ids: Sequence[int]) -> list[int]:
         return _selftest.all_reduce(rank, device_ids)
+
+    def torch_xla(self, step: str, *args: Any) -> Any:
+        """One step of giving the device to torch_xla."""
+        return getattr(_torch_xla, step)(self._address, *args)
 
     def listen(self, gang: int, rank: int, device_ids: Sequence[int]) -> None:
         """Lets the driver in."""

@@ -16,7 +16,7 @@ from jax.sharding import AxisType
 from xla_orch import _jax
 from xla_orch._errors import ConfigError, Error
 from xla_orch.cache._store import open_cache
-from xla_orch.driver import _functions, _stats
+from xla_orch.driver import _functions, _save, _stats, _torch_xla
 from xla_orch.driver._axes import mesh_spec
 from xla_orch.driver._blame import Member
 from xla_orch.driver._compile_log import Compilation
@@ -55,11 +55,14 @@ class Cluster:
         exclude_nodes: Sequence[str] = (),
         placement_timeout: float | None = None,
         preflight: Literal["raise", "drop", "warn", "skip"] = "raise",
+        runtime: Literal["jax", "torch_xla"] = "jax",
         setup: Callable[[], Any] | None = None,
         step_timeout: float | None = None,
     ) -> None:
         _check(setup, step_timeout)
         check_mode(preflight)
+        _torch_xla.check(runtime, platform)
+        self.runtime: str = runtime
         request = Request(
             devices, platform, topology, cpus_per_worker, exclude_nodes, placement_timeout
         )
@@ -76,7 +79,7 @@ class Cluster:
             stack.callback(cache.close)
             session = acquire(address)
             stack.callback(session.release)
-            reservation, gang = launch(request, session, runtime_env, parcel, preflight)
+            reservation, gang = launch(request, session, runtime_env, parcel, preflight, runtime)
             stack.callback(reservation.release)
             self._gang = gang
             self._stream = Stream(gang.number, gang.members, gang.connections, self._failed)
@@ -114,7 +117,8 @@ class Cluster:
             spec = _coords.lay_out(spec, [w.target for w in self.workers], arrange=ranks is None)
         with self._stream.order:
             if spec not in self._meshes:
-                self._meshes[spec] = Mesh(self, spec)
+                kind = Mesh if self.runtime == "jax" else _torch_xla.TorchXlaMesh
+                self._meshes[spec] = kind(self, spec)
             return self._meshes[spec]
 
     def stats(self) -> _stats.Stats:
@@ -173,6 +177,7 @@ class Cluster:
                 return
             try:
                 if timeout != 0:
+                    _save.finish_saves(self._stream)
                     self._finish(timeout)
             finally:
                 self._failure = self._stream.inbox.failure

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from xla_orch._errors import ConfigError, PlacementError, PreflightError, ProgramError, WorkerLost
 from xla_orch.actors._coordinator import Coordinator
 from xla_orch.actors._worker import Worker
-from xla_orch.driver import _rollcall
+from xla_orch.driver import _rollcall, _torch_xla
 from xla_orch.driver._blame import COORDINATOR, Member
 from xla_orch.driver._preflight import Preflight
 from xla_orch.frontends._pickling import Parcel
@@ -40,6 +40,7 @@ def launch(
     runtime_env: Mapping[str, Any] | None,
     setup: Parcel | None,
     preflight: str,
+    runtime: str,
 ) -> tuple[Reservation, "Gang"]:
     """Reserves devices and starts the first gang on them, on other nodes if some are dropped."""
     refusals: list[PreflightError] = []
@@ -52,7 +53,7 @@ def launch(
             lines = [*map(str, refusals), f"No other nodes can step in: {error}"]
             raise PreflightError("\n".join(lines), [n for r in refusals for n in r.nodes]) from None
         try:
-            return reservation, Gang(0, session, reservation, runtime_env, setup, preflight)
+            return reservation, Gang(0, session, reservation, runtime_env, setup, preflight, runtime)
         except BaseException as error:
             reservation.release()
             if not isinstance(error, PreflightError) or preflight != "drop":
@@ -76,6 +77,7 @@ class Gang:
         runtime_env: Mapping[str, Any] | None,
         setup: Parcel | None,
         preflight: str = "raise",
+        runtime: str = "jax",
     ) -> None:
         self.number = number
         self.secret = secrets.token_bytes(32)
@@ -90,7 +92,9 @@ class Gang:
             runtime_env = _checked(runtime_env)
             self._preflight = Preflight(preflight, reservation, runtime_env)
             coordinator = self._start_actors(runtime_env)
-            self._form(reservation.platform, coordinator, setup)
+            self._form(reservation.platform if runtime == "jax" else "cpu", coordinator, setup)
+            if runtime == "torch_xla":
+                self._start_torch_xla(reservation.platform)
             self._connect()
         except BaseException:
             self.stop()
@@ -139,6 +143,11 @@ class Gang:
             slot = self._slots[rank]
             note = notes.get(self._preflight.name(slot), "")
             self.members.append(Member(rank, pid, slot.node, device, target, note))
+
+    def _start_torch_xla(self, platform: str) -> None:
+        nodes = [self._preflight.name(slot) for slot in self._slots]
+        for rank, device in enumerate(_torch_xla.start(self._each, platform, nodes)):
+            self.members[rank] = dataclasses.replace(self.members[rank], device=device)
 
     def _connect(self) -> None:
         for rank, address in enumerate(self.addresses):

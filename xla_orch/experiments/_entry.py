@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 import pydantic
 
+from xla_orch.experiments import _torch_xla
 from xla_orch.experiments._tree import KeyPath, Node, suggest
 
 
@@ -28,6 +29,9 @@ class Entry:
 
 def load_entry(root: Node, folders: Sequence[Path]) -> Entry:
     module, function = load_function(root, ("entry",), folders)
+    runtime = root.find(("cluster", "runtime"))
+    if runtime and runtime.value == "torch_xla":
+        function = _torch_xla.as_entry(function)
     try:
         inspect.signature(function).bind("run")
     except TypeError:

@@ -1,4 +1,4 @@
-"""What the driver and a worker tell each other when torch_xla is to own the device."""
+"""What the driver tells a worker when torch_xla is to own the device."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,3 @@ class Seat(NamedTuple):
     local_rank: int
     local_size: int
     store: tuple[str, int]  # where torch.distributed's key-value store listens
-
-
-class Opened(NamedTuple):
-    device: str
-    versions: str

@@ -1,0 +1,7 @@
+"""Fetches the pretrained models that the tests use. The tests themselves need no network."""
+
+from huggingface_hub import snapshot_download
+
+if __name__ == "__main__":
+    for name in "microsoft/resnet-50", "distilbert/distilgpt2":
+        snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"])

@@ -1,0 +1,36 @@
+"""A trainer's programs with abstract arguments, for compiling and planning with no cluster."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from xla_orch.pytorch import _optim, _trees
+from xla_orch.pytorch._programs import Function, Programs, Wide
+
+Named = dict[str, tuple[Wide, tuple[Any, ...]]]
+
+
+def trainer_programs(
+    programs: Programs,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: Function,
+    evaluate_fn: Function,
+    batch: Any,
+) -> Named:
+    """What a new Trainer compiles for `step` and `evaluate` on such a batch."""
+    batch = _abstract(_trees.pack_arguments(batch, "batch"))
+    groups = _optim.groups(optimizer, programs.model)
+    slots = {name: group.slots for group in groups if group.slots for name in group.names}
+    state = programs.state_like(slots)
+    rates = _abstract(_optim.rates(optimizer, _optim.rates_dtype(optimizer, programs.model)))
+    key = jax.ShapeDtypeStruct((2,), np.uint32)
+    return {
+        "train_step": (programs.step(batch, loss_fn, groups, slots), (state, batch, rates)),
+        "evaluate": (programs.evaluate(batch, evaluate_fn), (state["module"], batch, key)),
+    }
+
+
+def _abstract(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

@@ -1,0 +1,64 @@
+"""A module whose weights stay on the workers."""
+
+import itertools
+from typing import Any
+
+import torch
+from jax.sharding import PartitionSpec as P
+from torch import nn
+
+from xla_orch.driver._mesh import Mesh
+from xla_orch.pytorch import _specs, _trees, _weights
+from xla_orch.pytorch._programs import Programs, key_data
+
+
+class ResidentModule:
+    """What `jit` returns. `state` holds the parameters and buffers by name, as `xo.Array`s."""
+
+    def __init__(self, programs: Programs, weights: _weights.Files, seed: int | None) -> None:
+        self._programs = programs
+        self._seed = torch.initial_seed() if seed is None else seed
+        self._calls = itertools.count()
+        self.state = _weights.place(programs, weights)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        programs = self._programs
+        batch = _trees.pack_arguments(dict(enumerate(args)) | kwargs, "arguments")
+        program = programs.call(batch, _call)
+        changed, result = program(self.state, batch, key_data(self._seed, next(self._calls)))
+        self.state.update(changed)
+        return _trees.unpack(result)
+
+
+def _call(module: nn.Module, arguments: dict[int | str, Any]) -> Any:
+    args = [value for key, value in arguments.items() if isinstance(key, int)]
+    return module(*args, **{key: value for key, value in arguments.items() if isinstance(key, str)})
+
+
+def jit(
+    module: nn.Module,
+    mesh: Mesh,
+    *,
+    shardings: _specs.Shardings = None,
+    batch_spec: P | None = None,
+    weights: _weights.Files = None,
+    autocast: torch.dtype | None = None,
+    seed: int | None = None,
+) -> ResidentModule:
+    """Copies a module's weights to the workers, and returns a function that runs it there.
+
+    The function takes the module's arguments, and returns its results as `xo.Array`s without
+    waiting. It computes no gradients, and follows the module's `train()` or `eval()` mode.
+
+    Args:
+        module: It is traced in the driver, and never changed.
+        mesh: Where it runs.
+        shardings: `"fsdp"`, or shell-style patterns of parameter names, each with a
+            `PartitionSpec` or `"fsdp"`. The first match counts. The rest is replicated.
+        batch_spec: How host arguments are split. By default, by rows over the mesh's first axis.
+        weights: Safetensors files or their folder, which the workers read themselves. A module
+            on the meta device needs this.
+        autocast: `torch.bfloat16` runs the module under `torch.autocast`.
+        seed: For dropout and other random numbers. By default that of `torch.manual_seed`.
+    """
+    return ResidentModule(Programs(module, mesh, shardings, batch_spec, autocast), weights, seed)
