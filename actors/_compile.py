@@ -27,7 +27,7 @@ class Compiler:
         threading.Thread(target=self._compile, args=(instruction,), daemon=True).start()
 
     def _compile(self, instruction: Instruction) -> None:
-        _, seq, _, mesh, program, callbacks = instruction
+        _, seq, _, mesh, program, callbacks, send_data = instruction
         state = self._state
         start = time.perf_counter()
         try:
@@ -41,7 +41,7 @@ class Compiler:
             return
         state.timings.count_compile(time.perf_counter() - start)
         state.objects[seq] = (executable, functions)
-        data = binary.data and _wire.blob(binary.data)
+        data = _wire.blob(binary.data) if send_data and binary.data else None
         state.reply(seq, replace(binary, data=data))
 
     def load(self, instruction: Instruction) -> None:
@@ -54,11 +54,14 @@ class Compiler:
                 else:
                     functions = self._callbacks(callbacks)
                     devices = state.device.devices(mesh)
-                    executable = _jax.load_binary(
-                        bytes(binary.data), binary.options, devices, functions
-                    )
+                    with state.trial(program_id):
+                        executable = _jax.load_binary(
+                            _take(binary.data), binary.options, devices, functions
+                        )
                 loaded = Loaded(state, executable, program, binary, mesh)
                 loaded.callbacks = functions
+                # A missing library shows only when the program runs. A callback may itself exit.
+                loaded.untried = compiled is None and not program.calls_python
         except BaseException as error:
             state.reply(seq, state.fault(instruction, f"loading {program.name!r}", error))
             return
@@ -78,15 +81,19 @@ class Compiler:
         """A callback that runs under the driver's settings, and shows in health checks."""
         if not callable(function):  # a TPU's callbacks are native objects
             return function
-        running = self._state.in_callbacks
+        effort = self._state.effort
         call: Callable[..., Any] = function
 
         def hosted(*args: Any) -> Any:
-            running.add(thread := threading.get_ident())
-            try:
-                with _jax.applied(settings):
-                    return call(*args)
-            finally:
-                running.discard(thread)
+            with effort.callback(), _jax.applied(settings):
+                return call(*args)
 
         return hosted
+
+
+def _take(data: bytes | memoryview) -> bytes:
+    """XLA wants `bytes`. The received buffer is freed here, before XLA makes copies of its own."""
+    if isinstance(data, bytes):
+        return data
+    with data:
+        return bytes(data)

@@ -10,7 +10,7 @@ cluster:
   devices: 4
   cpus_per_worker: 0.25  # so that four workers fit a Ray cluster of two CPUs
 
-mesh: {data: 2, model: 2}
+mesh: {data: -1, model: 2}  # -1 takes the remaining devices
 
 params:
   layers: 2

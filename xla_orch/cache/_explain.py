@@ -9,13 +9,19 @@ _SHOWN = 3
 
 def explain(key: Key, known: Iterable[Key]) -> str:
     """One line. `known` holds the keys of functions of the same name, the latest first."""
-    alike = [other for other in known if other.name == key.name]
+    alike = [other for other in known if _may_be_one_function(other, key)]
     if not alike:
         return "first sight of this function"
     nearest = min(alike, key=lambda other: _distance(key, other))
     if nearest == key:
         return "it was compiled before, but the cache does not hold it"
     return "; ".join(_some(list(_differences(nearest, key))))
+
+
+def _may_be_one_function(a: Key, b: Key) -> bool:
+    """Unrelated functions share a name, "<lambda>" above all, but seldom an argument's too."""
+    first, second = ({name for name, *_ in key.arguments} for key in (a, b))
+    return a.name == b.name and (a == b or first == second or bool(first & second))
 
 
 def _distance(a: Key, b: Key) -> tuple[bool, int]:

@@ -29,8 +29,10 @@ from xla_orch.protocol._programs import Binary, Program
 
 DEFAULT_SIZE = 10 << 30
 
-# Misses come in bursts, and listing a bucket for each would cost more than compiling.
-_LISTING_LIFETIME = 30.0
+# To list a bucket or a large folder for each miss would cost more than compiling. So a listing
+# serves for this many times as long as it took, unless it is of a few local files.
+_THRIFT = 50
+_FEW = 200
 _NEIGHBOURS = 8
 
 
@@ -54,8 +56,10 @@ class Cache:
         self._size = size
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._listing: tuple[float, list[Stored]] | None = None
+        self._listing: tuple[float, list[Stored]] | None = None  # with when it expires
+        self._unlisted = 0  # bytes written since
         self._damage: dict[str, str] = {}
+        self._crashed: set[str] = set()
         self._eviction_due = False
         self._background = ThreadPoolExecutor(1, thread_name_prefix="xla_orch-cache")
         if folder:
@@ -67,6 +71,8 @@ class Cache:
 
     def get(self, key: Key) -> Binary | None:
         """The stored binary, if there is a sound one. A damaged entry is reported and removed."""
+        if key.digest in self._crashed:
+            return None
         if binary := self._read(file_name(key), key):
             return binary
         # The same program may have been stored under another function's name.
@@ -94,17 +100,20 @@ class Cache:
 
     def mark_crashed(self, key: Key) -> None:
         """Tell later runs that a worker died while it loaded this program's binary."""
+        self._crashed.add(key.digest)
+        with contextlib.suppress(RuntimeError):  # closed
+            # After any upload of the entry, which would bring it back.
+            self._background.submit(lambda: None).result()
         self.discard(key)
         if folder := self._folder:
             try:
                 folder.write(file_name(key, CRASHED), [b"A worker died loading this program.\n"])
             except Exception as error:
                 self._cannot("write to", error)
-            self._listing = None
 
     def crashed(self, key: Key) -> bool:
         """Whether this program's binary is suspected of killing the worker that loads it."""
-        return any(
+        return key.digest in self._crashed or any(
             stored.digest == key.digest and stored.kind == CRASHED and stored.age < CRASH_LIFETIME
             for stored in self._scan()
         )
@@ -162,19 +171,24 @@ class Cache:
             folder.write(file_name(key), pieces)
         except Exception as error:
             self._cannot("write to", error)
+        self._unlisted += size
         if not self._eviction_due:
             self._eviction_due = True
             if folder.remote:  # already in the background, where close() may bar new work
-                self._evict(folder)
+                self._evict()
             else:
-                self._later(lambda: self._evict(folder))
+                self._later(self._evict)
 
-    def _evict(self, folder: Folder) -> None:
+    def _evict(self) -> None:
         self._eviction_due = False
-        files = scan(folder)
-        self._listing = (time.monotonic(), files)
-        for stored in surplus(files, self._size):
-            folder.remove(stored.file.name)
+        stored_size = sum(stored.file.size for stored in self._scan())
+        if stored_size + self._unlisted > self._size:
+            self._listing = None
+        folder = self._folder
+        for stored in surplus(self._scan(), self._size):
+            if folder:
+                folder.remove(stored.file.name)
+            self._listing = None
 
     def _later(self, job: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # closed
@@ -187,12 +201,16 @@ class Cache:
         folder, listing = self._folder, self._listing
         if folder is None:
             return []
-        if listing is None or time.monotonic() - listing[0] > _LISTING_LIFETIME:
+        if listing is None or time.monotonic() > listing[0]:
+            start, self._unlisted = time.monotonic(), 0
             try:
-                listing = self._listing = (time.monotonic(), scan(folder))
+                files = scan(folder)
             except Exception as error:
                 self._unreadable(error)
                 return []
+            end = time.monotonic()
+            lifetime = 0 if len(files) < _FEW and not folder.remote else (end - start) * _THRIFT
+            listing = self._listing = (end + lifetime, files)
         return listing[1]
 
     def _unreadable(self, error: Exception) -> None:

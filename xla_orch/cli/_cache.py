@@ -117,6 +117,7 @@ def verify(location: str | None, cache_dir: str | None, as_json: bool, remove: b
 @click.option(
     "--unused-days", type=click.FloatRange(min=0), help="Also remove what was unused for this long."
 )
+@click.option("--crashed", is_flag=True, help="Also forget which binaries crashed a worker.")
 @click.option("--all", "everything", is_flag=True, help="Remove every entry and crash marker.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def prune(
@@ -125,6 +126,7 @@ def prune(
     as_json: bool,
     max_size: str | None,
     unused_days: float | None,
+    crashed: bool,
     everything: bool,
     dry_run: bool,
 ) -> None:
@@ -133,6 +135,8 @@ def prune(
     with _opened(location, cache_dir) as folder:
         files = scan(folder)
         doomed = set(surplus(files, size, None if unused_days is None else unused_days * 86400))
+        if crashed:
+            doomed.update(_of_kind(files, CRASHED))
         if everything:
             doomed.update(stored for stored in files if stored.kind)
         for stored in () if dry_run else doomed:

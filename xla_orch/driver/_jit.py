@@ -93,7 +93,10 @@ class Jitted:
         hashable = (tuple(key[0]), *key[1:])
         if (call := self._calls.get(hashable)) is None:
             lowered = self._tracer.lower(key[1], leaves, statics, abstract=False)
-            call = self._calls[hashable] = lowered.compile()._bind(leaves)
+            compiled = lowered.compile()
+            call = self._calls[hashable] = compiled._bind(leaves)
+            if compilation := compiled._executable.compilation:
+                self._mesh.cluster._compiler.log.watch(self._fn, compilation)
         if all(type(value) in _IMMUTABLE for _, value in statics):
             self._last = (key, call)
         return call

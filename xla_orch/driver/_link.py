@@ -21,6 +21,7 @@ class Link:
         self.limit = _wire.WINDOW  # what the worker's credit covers
         self.owed: list[int] = []  # frees that wait for a message to this rank
         self.unreported: list[Fault] = []  # failures that wait for a fetch from this rank
+        self.trial = 0  # the program that would be to blame if this rank died now
         self._sent: list[int] = []  # bytes that left, and are still at the start of the box
 
     def flush(self) -> None:

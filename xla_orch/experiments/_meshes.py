@@ -15,7 +15,7 @@ class Layout:
     ranks: list[int]
 
     def on(self, cluster: Any, devices: int) -> Any:
-        """The mesh. If it has all workers, the cluster orders them, since it knows a TPU's links."""
+        """The mesh. If it has all workers, the cluster orders them along a TPU's links."""
         whole = self.ranks == list(range(devices))
         return cluster.mesh(self.axes, ranks=None if whole else self.ranks)
 

@@ -1,0 +1,50 @@
+"""Calls a case's `programs` hook on meshes that have no devices."""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from xla_orch._errors import ConfigError
+from xla_orch.driver._offline import OfflineCluster
+from xla_orch.experiments._config import Case
+from xla_orch.experiments._meshes import lay_out
+from xla_orch.experiments._run import Run
+
+Programs = Mapping[str, tuple[Any, tuple[Any, ...]]]
+
+
+@contextlib.contextmanager
+def offline_programs(cluster: OfflineCluster, case: Case) -> Iterator[tuple[Run, Programs]]:
+    """The hook's `run`, whose folder lasts for the block, and what the hook returned."""
+    hook = case.entry.programs
+    if hook is None:
+        raise ConfigError(
+            f"There is no programs(run) beside {case.settings.entry}. Write one that returns "
+            "{name: (mesh.jit function, tuple of abstract arguments)}."
+        )
+    main, named = lay_out(case.settings, cluster.devices)
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(
+            cluster=cluster,  # type: ignore[arg-type]
+            mesh=main.on(cluster, cluster.devices),
+            meshes={name: m.on(cluster, cluster.devices) for name, m in named.items()},
+            params=copy.deepcopy(case.params),
+            folder=Path(folder),
+            metrics=None,  # type: ignore[arg-type]
+            profiler=None,
+        )
+        programs = hook(run)
+        if not isinstance(programs, Mapping) or not all(map(_is_program, programs.values())):
+            raise ConfigError(
+                f"programs(run) beside {case.settings.entry} must return "
+                "{name: (mesh.jit function, tuple of abstract arguments)}."
+            )
+        yield run, programs
+
+
+def _is_program(value: Any) -> bool:
+    pair = isinstance(value, tuple | list) and len(value) == 2
+    return pair and hasattr(value[0], "lower") and isinstance(value[1], tuple | list)
