@@ -11,6 +11,7 @@ from typing import Any
 import jax.monitoring
 
 from xla_orch.actors._channel import Channel
+from xla_orch.actors._checkpoints import Checkpoints
 from xla_orch.actors._compile import Compiler
 from xla_orch.actors._device import Device
 from xla_orch.actors._functions import Functions
@@ -48,6 +49,7 @@ class Interpreter:
             ops.COMPILE: compiler.compile,
             ops.LOAD: compiler.load,
             ops.STATS: self._stats,
+            **Checkpoints(state).handlers,
         }
         self._current: tuple[Instruction, float] | None = None  # and since when
         self._last = 0
@@ -99,22 +101,19 @@ class Interpreter:
     def health(self) -> Health:
         """For any thread but the one that serves."""
         state = self.state
-        last = self._last
-        current = (state.watcher and state.watcher.oldest()) or self._current
+        taken, last, current = state.channel.taken, self._last, self._current
+        current = (state.watcher and state.watcher.oldest()) or current
         frames = sys._current_frames()
-        callbacks = [frames[thread] for thread in list(state.in_callbacks) if thread in frames]
+        callbacks = [frames[t] for t in list(state.effort.in_callbacks) if t in frames]
         frame = callbacks[0] if callbacks else frames.get(self._thread)
         stack = "".join(traceback.format_stack(frame)) if frame else ""
+        idle = Health(last, taken, None, 0, time.process_time(), stack)
         if current is None:
-            made = max([last, *state.arrays, *state.objects]) if not state.halted else 0
-            return Health(made, last, 0, None, False, 0.0, stack, False, time.process_time())
+            return idle._replace(made=0 if state.halted else max([last, *state.arrays]))
         (op, seq, site, *fields), since = current
-        what = f"the instruction {op!r}"
-        if executing := op == ops.EXECUTE:
-            what = f"program {getattr(state.objects.get(fields[0]), 'name', '?')!r}"
-        elif op in (ops.RUN, ops.MAKE):
-            what = "mesh.run" if op == ops.RUN else "mesh.make_array"
-        seconds = time.perf_counter() - since
-        return Health(
-            seq, seq, site, what, executing, seconds, stack, bool(callbacks), time.process_time()
-        )
+        busy = idle._replace(seq=seq, made=seq, site=site, seconds=time.perf_counter() - since)
+        if op == ops.EXECUTE and (program := state.objects.get(fields[0])):
+            what = f"program {program.name!r}"
+            return busy._replace(what=what, ranks=program.ranks, in_python=bool(callbacks))
+        what = {ops.RUN: "mesh.run", ops.MAKE: "mesh.make_array"}.get(op)
+        return busy._replace(what=what or f"the instruction {op!r}", in_python=bool(what))

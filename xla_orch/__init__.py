@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from xla_orch.driver._cluster import Cluster
     from xla_orch.driver._fetch import block_until_ready, get, get_async
     from xla_orch.driver._mesh import Mesh
+    from xla_orch.driver._replicas import check_replicas
+    from xla_orch.driver._offline import OfflineCluster
+    from xla_orch.driver._save import save
 
 __all__ = [
     "Array",
@@ -30,14 +33,17 @@ __all__ = [
     "ConfigError",
     "Error",
     "Mesh",
+    "OfflineCluster",
     "PlacementError",
     "PreflightError",
     "ProgramError",
     "StepTimeout",
     "WorkerLost",
     "block_until_ready",
+    "check_replicas",
     "get",
     "get_async",
+    "save",
 ]
 
 # Imported on first use, so that a worker or a quick command does not load the driver.
@@ -45,9 +51,12 @@ _MODULES = {
     "Array": "driver._array",
     "Cluster": "driver._cluster",
     "Mesh": "driver._mesh",
+    "OfflineCluster": "driver._offline",
     "block_until_ready": "driver._fetch",
+    "check_replicas": "driver._replicas",
     "get": "driver._fetch",
     "get_async": "driver._fetch",
+    "save": "driver._save",
 }
 
 # A driver that opened an accelerator would take it from its worker. The environment is left

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from xla_orch import _jax
 from xla_orch._errors import ConfigError
-from xla_orch.driver import _fetch, _functions, _put, _safetensors
+from xla_orch.driver import _fetch, _functions, _load, _put, _safetensors
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._jit import Jitted
 from xla_orch.driver._leaves import check_live, leaf_namer, per_leaf
@@ -80,6 +80,14 @@ class Mesh(MeshView):
             spec = PartitionSpec() if spec is None else spec
             types.append(self._type(placed(array, spec, self, name(position))))
         return tree.unflatten(_functions.make(self, types, [path for path, _ in with_paths], fn))
+
+    def load(self, path: Any, specs: Any = None, like: Any = None) -> Any:
+        """Opens an Orbax checkpoint on this mesh, whatever mesh it was saved from.
+
+        `specs` is a prefix of the tree, and by default the saved specs are kept. `like` gives the
+        tree's structure, dtypes and default specs, and may leave out part of it.
+        """
+        return _load.load(self, path, specs, like)
 
     def load_safetensors(
         self, files: Any, specs: Any = None, like: Any = None, dtype: Any = None
