@@ -61,11 +61,14 @@ class Device:
     def read(self, array: jax.Array) -> Any:
         """The bytes of this rank's shard. Send them before the array can be donated."""
         shard: Any = _jax.local_shard(array)
-        if self.is_cpu and array.dtype.isbuiltin == 1:
-            view = memoryview(shard)
-            if view.nbytes < _wire.BLOB_SIZE:
-                return view.tobytes()
-            return _wire.array_blob(np.asarray(view), copy=False)
+        try:
+            if self.is_cpu and array.dtype.isbuiltin == 1:
+                view = memoryview(shard)  # a third of the time that NumPy's conversion takes
+                if view.nbytes < _wire.BLOB_SIZE:
+                    return view.tobytes()
+                return _wire.array_blob(np.asarray(view), copy=False)
+        except BufferError:  # a layout of its own
+            pass
         return _wire.array_blob(np.asarray(shard), copy=False)
 
 

@@ -6,10 +6,12 @@ from time import perf_counter
 from typing import Any
 
 from xla_orch import _jax
+from xla_orch.actors._effort import has_collectives
 from xla_orch.actors._state import Instruction, State
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding
 from xla_orch.protocol._programs import Binary, Program
 
+_WORTH_SAMPLING = 0.002  # seconds; to read the effort clock twice costs 5 microseconds
 _TOKEN = ArraySpec((0,), "bool", sharding=Sharding())
 
 
@@ -23,7 +25,12 @@ class Loaded:
         self.name = program.name
         self.executable = executable
         self.callbacks: list[Any] = []  # which must live as long as the executable
+        self.untried = False  # it came as a binary, and has yet to run
+        self.ranks = mesh.ranks
         self.shared = len(mesh.ranks) > 1
+        self.sampled = False  # whether the next execution's effort is measured
+        # On an accelerator, only a program that never waits for a peer shows who is slow.
+        self.lone = self.shared and state.watcher is not None and not has_collectives(executable)
         self.donated = program.donated
         self.outputs = len(program.outputs)
         self.clock = state.timings.clocks[program.name]
@@ -50,6 +57,10 @@ class Runner:
         _, seq, _, program_id, ids, from_host = instruction
         state = self._state
         program: Loaded = state.objects[program_id]
+        if program.untried:
+            program.untried = False
+            with state.trial(program_id):
+                return self.execute(instruction)
         try:
             inputs = state.lookup(ids)
             for position, data in from_host:
@@ -57,15 +68,22 @@ class Runner:
             if program.donated:
                 self._give_up(program, ids, from_host)
             tokens = program.tokens
+            effort = program.sampled and state.effort.seconds()
             start = perf_counter()
+            # JAX derives a launch id from each process's own copy of the executable, and ranks
+            # whose ids differ never meet in a collective.
             results = program.executable.execute_sharded(
-                tokens + inputs if tokens else inputs, with_tokens=True
+                tokens + inputs if tokens else inputs, True, seq % 0x7FFFFFFF + 1
             )
             outputs = results.consume_with_handlers(program.handlers)
             done = results.consume_token()
             if state.watcher is None:
                 done.block_until_ready()
-                program.clock.marks += (start, perf_counter())
+                end = perf_counter()
+                program.clock.marks += (start, end)
+                if effort:
+                    program.clock.efforts.append(min(state.effort.seconds() - effort, end - start))
+                program.sampled = program.shared and end - start > _WORTH_SAMPLING
             else:
                 state.watcher.add(
                     instruction, lambda: self._watch(instruction, program, done, start)
@@ -101,6 +119,8 @@ class Runner:
             return
         start, watcher.last_end = max(start, watcher.last_end), perf_counter()
         program.clock.marks += (start, watcher.last_end)
+        if program.lone:
+            program.clock.efforts.append(watcher.last_end - start)
 
     def _failed(self, instruction: Instruction, program: Loaded, error: Exception) -> None:
         state = self._state

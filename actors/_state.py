@@ -1,17 +1,19 @@
 """What a worker holds, and how it tells the driver of results and failures."""
 
+import contextlib
 import re
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xla_orch import _jax
 from xla_orch.actors._channel import Channel
 from xla_orch.actors._device import Device
+from xla_orch.actors._effort import Effort
 from xla_orch.actors._timing import Timings
 from xla_orch.actors._watcher import Watcher
-from xla_orch.protocol._instructions import FAULT, REPLY, Fault
+from xla_orch.protocol._instructions import FAULT, REPLY, TRIAL, Fault
 
 Instruction = tuple[Any, ...]
 
@@ -38,7 +40,7 @@ class State:
         self.halted = False
         # A CPU program is done when its call returns. An accelerator's is watched by a thread.
         self.watcher = Watcher() if watch else None
-        self.in_callbacks: set[int] = set()  # threads that are running a program's host callback
+        self.effort = Effort()
 
     def lookup(self, ids: Sequence[int]) -> list[Any]:
         arrays = self.arrays
@@ -52,6 +54,15 @@ class State:
     def reply(self, seq: int, value: Any) -> None:
         if not self.halted:
             self.channel.send(REPLY, seq, value)
+
+    @contextlib.contextmanager
+    def trial(self, program_id: int) -> Iterator[None]:
+        """Tells the driver which binary to blame, should this process die within the block."""
+        self.channel.send(TRIAL, program_id, None)
+        try:
+            yield
+        finally:
+            self.channel.send(TRIAL, 0, None)
 
     def drain(self) -> None:
         """Waits until all earlier work has finished. It never returns if some of it failed."""

@@ -20,7 +20,8 @@ class Clock:
         self.marks: list[float] = []  # the start and the end of each, by perf_counter
         self.calls = 0
         self.seconds = 0.0
-        self.working = 0.0
+        self.efforts: list[float] = []  # of some executions: see _effort.py
+        self.effort_histogram: collections.Counter[int] = collections.Counter()
         self.histogram: collections.Counter[int] = collections.Counter()
 
 
@@ -59,16 +60,17 @@ class Timings:
                 rows[:, 1] -= rows[:, 0]
                 clock.calls += len(rows)
                 clock.seconds += float(rows[:, 1].sum())
-                buckets = np.rint(np.log(np.maximum(rows[:, 1], 1e-9)) * BUCKETS_PER_E)
-                clock.histogram.update(buckets.astype(int).tolist())
+                clock.histogram.update(_buckets(rows[:, 1]))
+                efforts, clock.efforts = clock.efforts, []
+                clock.effort_histogram.update(_buckets(np.array(efforts)))
                 self._remember(name, "execute", rows)
 
     def report(self, live_arrays: int, drain: bool) -> Report:
         self.fold()
         with self._lock:
             programs = {
-                name: Timing(clock.calls, clock.seconds, dict(clock.histogram), clock.working)
-                for name, clock in list(self.clocks.items())
+                name: Timing(c.calls, c.seconds, dict(c.histogram), dict(c.effort_histogram))
+                for name, c in list(self.clocks.items())
             }
             spans = []
             if drain:
@@ -84,3 +86,7 @@ class Timings:
         self._spans += len(rows)
         while self._spans > _SPANS:
             self._spans -= len(self._runs.popleft()[2])
+
+
+def _buckets(seconds: np.ndarray) -> list[int]:
+    return np.rint(np.log(np.maximum(seconds, 1e-9)) * BUCKETS_PER_E).astype(int).tolist()

@@ -21,7 +21,7 @@ _GATHER_CAUSE = 2.0  # while only broken collectives are known
 _FINISH = 3.0  # for answers to requests from before the failure
 
 COORDINATOR = -1
-_STOPPED = "The cluster's workers were stopped, and their arrays are lost."
+STOPPED = "The cluster's workers were stopped, and their arrays are lost."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,16 +118,16 @@ class Blame:
             return None
         if self._lost:
             return self._loss()
-        return self.error(causes or self._faults, f"Its peers cannot go on without it. {_STOPPED}")
+        return self.error(causes or self._faults, f"Its peers cannot go on without it. {STOPPED}")
 
     def _loss(self) -> WorkerLost:
         lost = dict(self._lost)
         if COORDINATOR in lost:  # its death aborts every worker
             cause = f"The gang's coordination service was lost: {lost[COORDINATOR]}."
-            return WorkerLost(f"{cause} {_STOPPED}")
+            return WorkerLost(f"{cause} {STOPPED}")
         lines = [f"{self.name([rank])} was lost: {reason}." for rank, reason in lost.items()]
         text = "\n".join([*(line[0].upper() + line[1:] for line in lines), *self.notes(lost)])
-        return WorkerLost(f"{text}\n{_STOPPED}", lost)
+        return WorkerLost(f"{text}\n{STOPPED}", lost)
 
     def error(self, faults: Iterable[Fault], outcome: str = "") -> ProgramError:
         """Reports the earliest of `faults`, for all the ranks on which that call failed."""

@@ -36,7 +36,10 @@ class Call:
         self._executable = executable
         self._program_id = executable.held.id
         self._unflatten = out_tree.unflatten
-        self._names = dict(zip(program.kept, program.input_names, strict=True))
+        self._names = {
+            leaf: f"argument {name} of {program.name}"
+            for leaf, name in zip(program.kept, program.input_names, strict=True)
+        }
         self._checks = _jax.debug_nans.value, _jax.debug_infs.value
 
         self._on_device: list[int] = []  # positions among the call's leaves

@@ -8,6 +8,7 @@ import cloudpickle
 
 from xla_orch._errors import ConfigError
 from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._blame import STOPPED
 from xla_orch.driver._inbox import Request, faults_of
 from xla_orch.driver._leaves import check_on
 from xla_orch.frontends import _pickling
@@ -84,7 +85,7 @@ def _resume(mesh: "Mesh", request: Request) -> None:
     if not stream.inbox.wait(request.is_done, _GRACE):
         outcome = (
             f"Its peers did not return within {_GRACE:g} s, and may be waiting for it in a "
-            "collective. The cluster's workers were stopped, and their arrays are lost."
+            f"collective. {STOPPED}"
         )
         stream.fail(stream.blame.error(faults_of(request), outcome))
     elif not request.failure:

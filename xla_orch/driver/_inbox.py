@@ -21,7 +21,7 @@ from typing import Any
 from xla_orch._errors import Error
 from xla_orch.driver._blame import Blame
 from xla_orch.driver._link import Link
-from xla_orch.protocol._instructions import FAULT, PRINT, REPLY, Fault
+from xla_orch.protocol._instructions import FAULT, PRINT, REPLY, TRIAL, Fault
 from xla_orch.protocol._wire import WINDOW
 
 _TURN = 0.05  # the longest that a reader or a sleeper goes without looking around
@@ -33,9 +33,10 @@ _log = logging.getLogger("xla_orch")
 class Request:
     """An instruction that each of `count` ranks answers once."""
 
-    __slots__ = ("count", "done", "failure", "on_fault", "replies", "seq", "then")
+    __slots__ = ("count", "done", "failure", "on_fault", "op", "replies", "seq", "then")
 
     def __init__(self, count: int, then: Callable[["Request"], None] | None = None) -> None:
+        self.op = ""
         self.seq = 0
         self.count = count
         self.then = then  # called on the background thread once it is done
@@ -162,6 +163,9 @@ class Inbox:
                 link.limit = credit + WINDOW
                 if kind == PRINT:
                     _show(link.rank, *value)
+                    continue
+                if kind == TRIAL:
+                    link.trial = seq
                     continue
                 self.messages += 1
                 if kind == REPLY:

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import math
+import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from xla_orch.protocol._instructions import BUCKETS_PER_E, Report, Timing
 
-_NONE = Timing(0, 0.0, {}, 0.0)
+_NONE = Timing(0, 0.0, {}, {})
 
 
 class Span(NamedTuple):
@@ -49,28 +50,51 @@ class ProgramStats:
         counts: collections.Counter[int] = collections.Counter()
         for timing in self._by_rank.values():
             counts.update(timing.histogram)
-        left = max(math.ceil(counts.total() * q / 100), 1)
-        for bucket in sorted(+counts):
-            if (left := left - counts[bucket]) <= 0:
-                return math.exp(bucket / BUCKETS_PER_E)
-        return math.nan
+        return _percentile(counts, q)
+
+    @property
+    def slow_ranks(self) -> list[int]:
+        """The ranks whose own work, in nine calls of ten, takes half as long again as is usual."""
+        # Where waits were not measured apart, the whole time is the most that it can have been.
+        usual = {
+            rank: _percentile(
+                t.efforts if 2 * sum(t.efforts.values()) > t.calls else t.histogram, 50
+            )
+            for rank, t in self._by_rank.items()
+        }
+        slow = []
+        for rank, timing in self._by_rank.items():
+            measured = sum(timing.efforts.values())
+            if len(usual) > 1 and measured >= max(5, timing.calls / 2):
+                others = statistics.median(v for other, v in usual.items() if other != rank)
+                if _percentile(timing.efforts, 10) > max(1.5 * others, others + 0.001):
+                    slow.append(rank)
+        return slow
 
     def __sub__(self, earlier: "ProgramStats") -> "ProgramStats":
         by_rank = {}
         for rank, now in self._by_rank.items():
             then = earlier._by_rank.get(rank, _NONE)
             if now.calls > then.calls:
-                counts = collections.Counter(now.histogram) - collections.Counter(then.histogram)
                 by_rank[rank] = Timing(
                     now.calls - then.calls,
                     now.seconds - then.seconds,
-                    counts,
-                    now.working - then.working,
+                    collections.Counter(now.histogram) - collections.Counter(then.histogram),
+                    collections.Counter(now.efforts) - collections.Counter(then.efforts),
                 )
         return ProgramStats(self.name, by_rank)
 
     def __repr__(self) -> str:
-        return f"ProgramStats({self.name!r}, calls={self.calls}, seconds={self.seconds:.6f})"
+        slow = f", slow_ranks={ranks}" if (ranks := self.slow_ranks) else ""
+        return f"ProgramStats({self.name!r}, calls={self.calls}, seconds={self.seconds:.6f}{slow})"
+
+
+def _percentile(histogram: Mapping[int, int], q: float) -> float:
+    left = max(math.ceil(sum(histogram.values()) * q / 100), 1)
+    for bucket in sorted(histogram):
+        if (left := left - histogram[bucket]) <= 0:
+            return math.exp(bucket / BUCKETS_PER_E)
+    return math.nan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +104,18 @@ class Stats:
     compiles: int = 0  # back-end compiles on all workers
     compile_seconds: float = 0.0
     cache_hits: int = 0  # programs that came from the persistent cache
+    cache_misses: int = 0  # programs that had to be compiled
+    cache_repairs: int = 0  # of those, the ones whose entry was damaged or refused
+    serialize_failures: int = 0  # programs that all workers compiled, for want of a binary
+    load_failures: int = 0  # and those whose binary did not load, or once crashed a worker
     messages: int = 0  # in both directions, without those that gather these figures
     live_arrays: int = 0  # summed over the workers, so an array counts once for each of its ranks
     programs: Mapping[str, ProgramStats] = dataclasses.field(default_factory=dict)
+
+    @property
+    def slow_ranks(self) -> list[int]:
+        """The ranks that are always slow in some program."""
+        return sorted({rank for program in self.programs.values() for rank in program.slow_ranks})
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         programs = {

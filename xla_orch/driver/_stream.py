@@ -113,7 +113,7 @@ class Stream:
             seq = self.reserve(outputs)
             urgent = request is not None and request.then is None
             if request is not None:
-                request.seq = seq
+                request.op, request.seq = op, seq
                 self.inbox.expect(request)
             try:
                 if callable(fields):

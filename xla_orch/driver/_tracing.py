@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from xla_orch import _jax
 from xla_orch._errors import ConfigError, ProgramError
 from xla_orch.driver._array import CLOSED_OVER, Array
 from xla_orch.driver._call import check_placement
-from xla_orch.driver._leaves import check_on, host_spec
+from xla_orch.driver._leaves import check_on, host_spec, per_leaf
 from xla_orch.driver._stages import Lowered, Source
 from xla_orch.frontends import _lower, _pickling
 from xla_orch.frontends._types import array_spec, placed
@@ -44,18 +44,21 @@ class Tracer:
         arrays = [self._type(x, name, abstract) for x, name in zip(leaves, names, strict=True)]
         args, kwargs = with_statics(tree.unflatten(map(_lower.Argument, arrays)), statics)
         settings = _jax.settings()
-        source = None if self._where == "worker" else self._in_driver(args, kwargs)
-        traced_here = source is not None
+        try:
+            here = None if self._where == "worker" else self._in_driver(args, kwargs)
+            source = here or self._on_workers(args, kwargs)
+        except ValueError:
+            self._name_misfit(tree, arrays, names)
+            raise
 
         def retrace(error: Exception) -> Source:
             """A library registers its custom calls when imported, as tracing would have done."""
             unknown = isinstance(error, ProgramError) and _UNKNOWN_TARGET.search(str(error))
-            if not (unknown and traced_here and self._where == "auto"):
+            if not (unknown and here and self._where == "auto"):
                 raise error
             with _jax.applied(settings):
                 return self._on_workers(args, kwargs)
 
-        source = source or self._on_workers(args, kwargs)
         lowered = Lowered(self._mesh, tree, list(zip(names, arrays, strict=True)), source, retrace)
         # JAX leaves out this check for an abstract mesh. A layout may be left to the compiler.
         for leaf, array in zip(lowered._program.kept, lowered._program.inputs, strict=True):
@@ -94,6 +97,18 @@ class Tracer:
             )
             raise
         return Source(dict.fromkeys(mesh.ranks, lowering.program), lowering.out_tree, callbacks)
+
+    def _name_misfit(self, tree: Any, arrays: list[ArraySpec], names: list[str]) -> None:
+        """Raises for an argument that in_shardings does not fit, which JAX does not name."""
+        given = self._options.get("in_shardings")
+        args, _ = tree.unflatten(range(tree.num_leaves))
+        try:
+            specs = per_leaf(tuple(given) if isinstance(given, list) else given, args, "")
+        except ConfigError:
+            return
+        for array, spec, name in zip(arrays, specs, names, strict=False):
+            if isinstance(spec, (PartitionSpec, NamedSharding)):
+                placed(array, spec, self._mesh, name)
 
     def _on_workers(self, args: Any, kwargs: Any) -> Source:
         trace = self._mesh._trace(self.name, (self._fn, self._options, args, kwargs))

@@ -95,7 +95,7 @@ def lower(traced: Any, mesh: Any, platform: str) -> Lowering:
         outputs=arrays("out"),
         kept=kept,
         donated=tuple(position for position, flag in enumerate(facts["donated"]) if flag),
-        input_names=tuple(names[index] or f"argument {index}" for index in kept),
+        input_names=tuple(names[index] or f"#{index}" for index in kept),
         options=tuple(sorted(facts["options"])),
         settings=_jax.compile_settings(),
         tuple_args=facts["tuple_args"],

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,12 +28,20 @@ class _Pickler(cloudpickle.Pickler):
         return self._reference(value) if self._reference else None
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, and with it the lines of a worker's traceback.
+            rebuild, arguments = self.dispatch_table[types.CodeType](value)
+            return _code, (rebuild, arguments, value.co_filename)
         reduced = super().reducer_override(value)
         # A class that travels by value arrives without the decorator that registered it.
         by_value = reduced is not NotImplemented and isinstance(value, type)
         if by_value and (registration := _jax.pytree_registration(value)):
             self.nodes[value] = registration
         return reduced
+
+
+def _code(rebuild: Callable[..., types.CodeType], arguments: Any, filename: str) -> types.CodeType:
+    return rebuild(*arguments).replace(co_filename=filename)
 
 
 def pack(value: Any, reference: Callable[[Any], Any] | None = None) -> Parcel:

@@ -19,7 +19,7 @@ MAKE = "make"  # MeshSpec, [ArraySpec], pickled (fn, paths) -> None
 RUN = "run"  # MeshSpec, pickled (fn, args, kwargs) -> pickled result
 RESUME = "resume"  # lets a rank go on after its RUN or MAKE failed and every rank has answered
 TRACE = "trace"  # MeshSpec, pickled (fn, options, args, kwargs) -> (Program, pickled outputs)
-COMPILE = "compile"  # MeshSpec, Program, callbacks -> Binary
+COMPILE = "compile"  # MeshSpec, Program, callbacks, whether to send the data -> Binary
 LOAD = "load"  # program id, MeshSpec, Program, Binary, callbacks, id of a COMPILE -> None
 STATS = "stats"  # whether to drain the timeline -> Report
 
@@ -27,6 +27,7 @@ REPLY = 0  # value: the result, or a Fault
 CREDIT = 1
 FAULT = 2  # value: a Fault of an instruction that has no reply
 PRINT = 3  # value: ("stdout" or "stderr", lines)
+TRIAL = 4  # seq: the program whose binary is about to be loaded or first run, or 0 once it has been
 
 
 class Fault(NamedTuple):
@@ -49,7 +50,7 @@ class Timing(NamedTuple):
     calls: int
     seconds: float
     histogram: dict[int, int]  # executions by round(log(seconds) * BUCKETS_PER_E)
-    working: float  # of those seconds, the ones not spent waiting for peers, where that is known
+    efforts: dict[int, int]  # the same without the waits for peers, where those were measured
 
 
 BUCKETS_PER_E = 50
@@ -68,12 +69,13 @@ class Report(NamedTuple):
 class Health(NamedTuple):
     """What a worker is doing, as told by another of its threads."""
 
-    made: int  # the arrays up to this id are complete
     seq: int  # of the instruction in hand, or else of the last one
-    site: int
+    taken: int  # the cost of all instructions up to that one
     what: str | None  # None when idle
-    executing: bool  # a program, and not a function, a compile or a copy
-    seconds: float  # spent on it so far
-    stack: str
-    in_python: bool  # the program is in a host callback
+    made: int  # the arrays up to this id are complete
     cpu_seconds: float  # of the whole process
+    stack: str
+    site: int = 0
+    seconds: float = 0.0  # spent on the instruction so far
+    ranks: tuple[int, ...] = ()  # of the program, if it is executing one
+    in_python: bool = False  # in a user's function, or in a program's host callback
