@@ -17,7 +17,7 @@ from xla_orch.placement._reserve import Reservation, Slot, live_nodes
 _log = logging.getLogger("xla_orch")
 
 MODES = ("raise", "drop", "warn", "skip")
-_SURVEY_SECONDS = 12.0
+_SURVEY_SECONDS = 20.0
 _PEERS = 16  # Each node tries this many others, so that the work grows only with their number.
 _WITNESSES = 2
 _SET_BY_WORKERS = ("XLA flags", "libtpu flags")

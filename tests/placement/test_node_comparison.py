@@ -1,6 +1,7 @@
 import pytest
 
-from xla_orch.placement._compare import compare, notes
+from xla_orch.placement._compare import DRIVER as FROM_DRIVER
+from xla_orch.placement._compare import compare, cut_off, notes
 from xla_orch.placement._reports import Report
 
 GIB = 2**30
@@ -140,3 +141,15 @@ def test_only_reserved_gpus_count():
     gpus = [gpu(uuid="GPU-a", kind="display"), gpu(index="1", uuid="GPU-b", kind="H100")]
     probed = {"items": {}, "notes": {}, "gpus": gpus, "free_memory": None}
     assert Report.of("a", probed, gpu_ids=["1"]).items["device kind"] == "H100"
+
+
+@pytest.mark.parametrize(
+    ("pairs", "blamed"),
+    [
+        ([("a", "b"), ("c", "b")], ["b"]),
+        ([("b", "a"), ("b", "c")], ["b"]),
+        ([(FROM_DRIVER, "a"), (FROM_DRIVER, "b")], ["a", "b"]),
+    ],
+)
+def test_the_node_that_explains_failed_connections_is_blamed(pairs, blamed):
+    assert [f.nodes[0] for f in cut_off(dict.fromkeys(pairs, "refused"))] == blamed

@@ -1,0 +1,105 @@
+"""Sessions, and the checks on a starting gang, on the Ray that all tests share."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import ray
+import yaml
+
+import xla_orch as xo
+from xla_orch.actors import _selftest
+from xla_orch.driver import _preflight, _rollcall
+from xla_orch.experiments._config import load_experiment
+from xla_orch.placement._session import acquire
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("ray://head:10001", "ray job submit"), ("head", "host:port"), (6379, "host:port")],
+)
+def test_a_bad_address(address, message):
+    with pytest.raises(xo.ConfigError, match=message):
+        acquire(address)
+
+
+def test_sessions_share_one_ray(ray_session):
+    address = ray.get_runtime_context().gcs_address
+    session = acquire(address)
+    assert session.embedded == ray_session.embedded
+    session.release()
+    session.release()
+    assert ray_session.connected
+    with pytest.raises(xo.ConfigError, match=f"already connected to the Ray at {address}"):
+        acquire("127.0.0.1:1")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"preflight": False}, "preflight must be"),
+        ({"runtime_env": {"env_vars": 1}}, "runtime_env"),
+    ],
+)
+def test_a_bad_setting(new_cluster, options, message):
+    with pytest.raises(xo.ConfigError, match=message):
+        new_cluster(**options)
+
+
+@pytest.mark.core
+def test_the_small_program_survives_a_round_trip(cluster):
+    for right, compiled, reloaded in cluster.mesh({"x": 4}).run(_selftest.compile_and_reload):
+        assert right == compiled == reloaded
+
+
+def test_a_device_that_computes_wrongly_is_refused(new_cluster):
+    def miscompute():
+        right = _selftest._program
+        _selftest._program = lambda x: right(x) + (x is not _selftest._MATRIX)
+
+    with pytest.raises(xo.PreflightError, match=r"small program on rank 0 is 2127, but 2126"):
+        new_cluster(devices=1, setup=miscompute, preflight="warn")
+
+
+def test_a_binary_that_does_not_load_is_only_a_warning():
+    (finding,) = _preflight._compile_findings("a", 0, 1.0, 1.0, "not supported")
+    assert not finding.fatal
+    assert "not supported" in str(finding)
+
+
+@pytest.mark.parametrize(
+    ("sums", "blamed"),
+    [
+        ([[1, 2, 3], [1, 2, 3], [1, 2, 3]], []),
+        ([[1, 0, 3], [1, 0, 3], [1, 0, 3]], ["b"]),
+        ([[1, 2, 3], [1, 2, 3], [0, 0, 3]], ["c"]),
+    ],
+)
+def test_a_wrong_collective_names_its_sender_or_receiver(sums, blamed):
+    findings = _preflight._collective_findings(dict(enumerate(sums)), "abc")
+    assert [finding.nodes[0] for finding in findings] == blamed
+
+
+def test_a_node_that_hangs_is_named_and_then_given_up(ray_session, monkeypatch, caplog):
+    def fail(ranks, error):
+        raise TimeoutError(ranks)
+
+    monkeypatch.setattr(_rollcall, "_BEHIND", (0, 2))
+    monkeypatch.setattr(_rollcall, "_FROM_START", (600, 600))
+    hanging = ray.remote(num_cpus=0)(lambda: threading.Event().wait()).remote()
+    calls, nodes = {0: ray.put(None), 1: hanging}, {0: "quick", 1: "stuck"}
+    with pytest.raises(TimeoutError, match=r"\[1\]"):
+        _rollcall.gather("a step", calls, nodes, fail, on_delay=lambda: None)
+    ray.cancel(hanging, force=True)
+    assert "Still waiting for a step on stuck" in caplog.text
+
+
+def test_the_kuberay_job_can_hold_its_experiment():
+    job = yaml.safe_load((REPOSITORY / "configs/kuberay/rayjob.yaml").read_text())["spec"]
+    _, _, file, *overrides = job["entrypoint"].split()
+    experiment = load_experiment(REPOSITORY / file.removeprefix("/app/"), overrides)
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert experiment.cluster["devices"] <= int(gpus) * group["maxReplicas"]
