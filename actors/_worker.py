@@ -11,6 +11,7 @@ import ray.util
 
 from xla_orch.actors import _backend, _probe, _selftest, _torch_xla
 from xla_orch.actors._interpreter import Interpreter
+from xla_orch.actors._peers import Peers
 from xla_orch.cache._target import describe
 from xla_orch.frontends import _pickling
 from xla_orch.protocol import _handshake
@@ -20,16 +21,12 @@ from xla_orch.protocol._programs import Target
 
 class Worker:
     def __init__(self) -> None:
-        self._rank: int | None = None
         self._interpreter: Interpreter | None = None
         self._address = ray.util.get_node_ip_address()
 
-    def __repr__(self) -> str:
-        """Ray puts this before what native code prints."""
-        return "xla_orch worker" if self._rank is None else f"rank {self._rank}"
-
     def start(self, secret: bytes) -> tuple[str, int]:
         """Returns the address at which the driver connects, once `listen` has been called."""
+        self._secret = secret
         self._listener = _handshake.Listener(self._address, secret)
         return self._listener.address
 
@@ -72,10 +69,12 @@ class Worker:
         """One step of giving the device to torch_xla."""
         return getattr(_torch_xla, step)(self._address, *args)
 
-    def listen(self, gang: int, rank: int, device_ids: Sequence[int]) -> None:
-        """Lets the driver in."""
-        self._rank = rank
+    def listen(
+        self, gang: int, rank: int, device_ids: Sequence[int], addresses: Sequence[tuple[str, int]]
+    ) -> None:
+        """Lets the driver and the other workers in."""
         listener = self._listener
+        peers = Peers(listener, self._secret, gang, rank, addresses)
         # The variable lets a machine without accelerators test the path that they take.
         asynchronous = self._target.platform != "cpu" or "_XLA_ORCH_WATCH" in os.environ
 
@@ -85,7 +84,7 @@ class Worker:
             try:
                 platform = self._target.lowering_platform
                 self._interpreter = Interpreter(
-                    connection, gang, rank, device_ids, platform, asynchronous
+                    connection, gang, rank, device_ids, platform, asynchronous, peers
                 )
                 self._interpreter.state.channel.forward_prints()
                 self._interpreter.serve()

@@ -83,6 +83,10 @@ def test_an_excluded_node_is_not_used(driver):
     assert driver(place, platform="gpu", exclude_nodes=["gpu-0"])[1] == ["gpu-1"]
 
 
+def test_nccl_stays_on_loopback_where_ray_does(driver):
+    assert driver(place, platform="gpu", devices=1)[2] == [{"NCCL_SOCKET_IFNAME": "=lo"}]
+
+
 @pytest.mark.parametrize(
     ("topology", "hosts", "bounds"),
     [

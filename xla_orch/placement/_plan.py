@@ -151,6 +151,13 @@ def plan_workers(platform: str, request: Request, inventory: Inventory) -> Plan:
     return Plan(devices, bundle, excluded, shortage)
 
 
+def environment(platform: str, node: Node) -> dict[str, str]:
+    """What a CPU or GPU worker needs beyond Ray's CUDA_VISIBLE_DEVICES."""
+    if platform == "gpu" and node.address in ("127.0.0.1", "::1"):
+        return {"NCCL_SOCKET_IFNAME": "=lo"}  # NCCL would listen on an outward interface.
+    return {}
+
+
 def describe(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
 

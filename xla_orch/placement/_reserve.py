@@ -138,8 +138,8 @@ def _fill_workers(
     waiter.for_group(reservation.hold(group), total, plan.shortage)
     placed = _placed(group)
     for index in sorted(placed, key=lambda i: (placed[i].address, placed[i].id, i)):
-        # Ray gives each actor its own CUDA_VISIBLE_DEVICES, so a GPU needs no environment.
-        reservation.slots.append(_slot(group, index, plan.bundle, placed[index], {}))
+        env = _plan.environment(reservation.platform, placed[index])
+        reservation.slots.append(_slot(group, index, plan.bundle, placed[index], env))
 
 
 def _fill_slice(
