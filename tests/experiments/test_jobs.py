@@ -70,10 +70,12 @@ def head(tmp_path_factory):
     root = tmp_path_factory.mktemp("head")
     # Ray's socket paths must be short.
     scratch = tempfile.mkdtemp(prefix="ray")
-    names = ("port", "dashboard-port", "metrics-export-port", "dashboard-agent-listen-port")
+    names = ["port", "dashboard-port", "metrics-export-port", "dashboard-agent-listen-port"]
+    names.append("ray-client-server-port")
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_AUTH")} | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONUNBUFFERED": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_metrics_report_interval_ms": "1000",
@@ -82,13 +84,15 @@ def head(tmp_path_factory):
     }
     env.pop("RAY_ADDRESS", None)
     command = ["ray", "start", "--head", "--block", "--num-cpus=2", f"--temp-dir={scratch}"]
-    command += ["--min-worker-port=0", "--max-worker-port=0", "--ray-client-server-port=0"]
+    command += ["--min-worker-port=0", "--max-worker-port=0"]
     command += [f"--{name}={port}" for name, port in ports.items()]
     with (root / "head.log").open("w") as log:
         process = psutil.Popen(command, env=env, stdout=log, stderr=subprocess.STDOUT)
     dashboard = f"http://127.0.0.1:{ports['dashboard-port']}"
     try:
-        eventually(lambda: "Ray runtime started" in (root / "head.log").read_text())
+        said = (root / "head.log").read_text
+        eventually(lambda: "Ray runtime started" in said() or process.poll() is not None)
+        assert process.poll() is None, said()
         yield SimpleNamespace(
             root=root,
             dashboard=dashboard,
@@ -97,7 +101,7 @@ def head(tmp_path_factory):
             address=f"127.0.0.1:{ports['port']}",
         )
     finally:
-        family = [process, *process.children(recursive=True)]
+        family = [process, *process.children(recursive=True)] if process.poll() is None else []
         for member in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
