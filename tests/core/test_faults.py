@@ -209,10 +209,10 @@ def test_a_killed_driver_leaves_no_worker_and_no_reservation(driver):
     process = driver("""
         import sys, time, jax, xla_orch as xo
         cluster = xo.Cluster(devices=2, platform="cpu", cpus_per_worker=0.01)
-        print(jax.config.jax_platforms, *(w.pid for w in cluster.workers), flush=True)
+        print("up", jax.config.jax_platforms, *(w.pid for w in cluster.workers), flush=True)
         cluster.mesh({"data": 2}).run(time.sleep, 1000)
     """)
-    pinned, *pids = process.stdout.readline().split()
+    _, pinned, *pids = next(line for line in process.stdout if line.startswith("up ")).split()
     assert (pinned, len(pids), len(reserved() - before)) == ("cpu", 2, 1)
     process.kill()
     wait_until_gone(list(map(int, pids)))

@@ -230,3 +230,25 @@ def test_doctor_tries_a_gang_on_the_fit_nodes(hosts):
     done = hosts[0].run(*COMMAND, "doctor", "--platform=cpu", f"--exclude-node={hosts[2].address}")
     assert (done.stdout + done.stderr).count(f"node {hosts[1].address}: ptxas is 12.2.140") == 1
     assert f"passed: 2 x cpu on {hosts[0].address}, {hosts[1].address}" in done.stdout
+
+
+def test_step_timeout_names_the_rank_behind_a_cut_link(hosts, driver):
+    def warm_up():
+        ray.kept = xo.Cluster(devices=3, platform="cpu", cache_dir=False, step_timeout=1)
+        rows = jax.sharding.PartitionSpec("x")
+        ray.total = ray.kept.mesh({"x": 3}).jit(jax.numpy.sum, in_shardings=rows)
+        return int(ray.total(np.arange(3)))
+
+    def step():
+        with ray.kept:
+            return int(ray.total(np.arange(3)))
+
+    assert driver(warm_up) == 3
+    hosts[2].run("ip", "link", "set", "eth0", "down")
+    try:
+        with pytest.raises(xo.StepTimeout, match=r"program 'sum'.*network") as raised:
+            driver(step)
+    finally:
+        hosts[2].run("ip", "link", "set", "eth0", "up")
+    assert raised.value.ranks == [2]
+    assert hosts[2].address in str(raised.value)

@@ -1,0 +1,32 @@
+# `make run` trains the example model and `make test` runs the tests. Each first installs what it
+# needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test,lint
+TESTS ?=
+
+# Ray listens outward and asks cloud metadata addresses, so the tests get a network of their own
+# wherever the system lets this user make one.
+CONFINE := $(shell .ci/loopback-only true 2>/dev/null && echo .ci/loopback-only)
+
+.PHONY: install run test lint
+
+install: $(VENV)/bin/uv
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python -e '.[$(EXTRAS)]'
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check uv
+
+run: EXTRAS = report
+run: install
+	$(VENV)/bin/xla-orch run configs/gpt.yaml
+
+test: install
+	$(CONFINE) $(VENV)/bin/python -m pytest $(TESTS)
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
