@@ -102,9 +102,11 @@ def _make_repeatable(store: Any, rank: int, size: int, default: str) -> None:
     def init_process_group(
         backend: str | None = None, init_method: Any = None, timeout: Any = None, *_: Any, **__: Any
     ) -> None:
-        if dist.is_initialized():
-            destroy()
         own = dist.PrefixStore(f"group {next(_groups)}", store)
+        if dist.is_initialized():
+            own.set(f"left {rank}", "")  # a peer may still be using the old group
+            own.wait([f"left {peer}" for peer in range(size)], dist.default_pg_timeout)
+            destroy()
         init(backend or default, timeout=timeout, store=own, rank=rank, world_size=size)
 
     def destroy_process_group(group: Any = None) -> None:

@@ -15,8 +15,10 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 Groups = Sequence[Sequence[int]] | None
+_C10D = torch.library.Library("c10d", "IMPL")
 _REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     xm.REDUCE_SUM: torch.add,
     xm.REDUCE_MUL: torch.mul,
@@ -35,6 +37,22 @@ def join(store: Any, rank: int, size: int) -> None:
     for name in "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute":
         setattr(xm, name, getattr(collectives, name))
     xm.send = xm.recv = _unsupported
+    for name in torch._C._dispatch_get_all_op_names():
+        if (short := name.removeprefix("c10d::")) != name and "barrier" not in name:
+            kernel = functools.partial(_through_host, getattr(torch.ops.c10d, short).default)
+            _C10D.impl(short, kernel, "AutogradXLA")
+
+
+def _through_host(operator: Any, *args: Any) -> Any:
+    """A Gloo group's operation on lazy tensors. torch_xla would run it on copies, and drop them."""
+    torch_xla.sync()
+    copies = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu().contiguous(), args)
+    result = operator(*copies)
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    if operator is not torch.ops.c10d.send.default:  # the others write to their first argument
+        with torch.no_grad():
+            pytree.tree_map(Tensor.copy_, args[0], copies[0])
+    return (args[0], result[-1]) if isinstance(result, tuple) else result
 
 
 def _unsupported(*args: Any, **kwargs: Any) -> NoReturn:

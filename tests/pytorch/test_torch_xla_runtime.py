@@ -12,7 +12,7 @@ import torch
 
 import xla_orch as xo
 from xla_orch import pytorch
-from xla_orch.experiments._config import load
+from xla_orch.experiments._config import load_experiment
 from xla_orch.experiments._runner import run_experiment
 
 
@@ -48,8 +48,10 @@ def test_torch_distributed_is_set_up(world):
     assert world.run(fn) == [("gloo", 2, 3, worker.pid) for worker in world.cluster.workers]
 
 
-@pytest.mark.parametrize("style", ["optimizer_step", "ddp"])
-def test_a_training_script_runs_unchanged_and_again(world, style, tmp_path):
+@pytest.mark.parametrize(
+    ("style", "backend"), [("optimizer_step", "xla"), ("ddp", "xla"), ("ddp", "gloo")]
+)
+def test_a_training_script_runs_unchanged_and_again(world, style, backend, tmp_path):
     def _mp_fn(index, rows):
         import torch.distributed as dist
         import torch_xla
@@ -58,7 +60,7 @@ def test_a_training_script_runs_unchanged_and_again(world, style, tmp_path):
         from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
         xr.initialize_cache(str(tmp_path / str(index)))
-        dist.init_process_group("xla", init_method="xla://")
+        dist.init_process_group(backend, init_method="xla://")
         torch.manual_seed(index)
         model = torch.nn.Linear(3, 1).to(torch_xla.device())
         xm.broadcast_master_param(model)
@@ -95,6 +97,9 @@ def test_collectives(world):
         x = torch.tensor([1, 2], device="xla", dtype=torch.bfloat16) + 10 * index
         through_gloo = x.float()
         dist.all_reduce(through_gloo)
+        gathered = [torch.zeros_like(x), torch.zeros_like(x)]
+        dist.all_gather(gathered, x)
+        assert torch.cat(gathered).tolist() == [1, 2, 11, 12]
         results = [
             through_gloo,
             xm.all_reduce(xm.REDUCE_MAX, x, scale=0.5),
@@ -161,7 +166,7 @@ def test_cases_share_workers_until_one_fails(ray_session, tmp_path):
     """
     (tmp_path / "launched_script.py").write_text(textwrap.dedent(script))
     (tmp_path / "sweep.yaml").write_text(textwrap.dedent(config))
-    assert not run_experiment(load(tmp_path / "sweep.yaml", []))
+    assert not run_experiment(load_experiment(tmp_path / "sweep.yaml", []))
     found = [json.loads(file.read_text()) for file in tmp_path.glob("runs/*/result.json")]
     cases = {case["params"]["number"]: case for case in found}
     assert "ZeroDivisionError" in cases[0]["error"]

@@ -26,9 +26,20 @@ def trainer_programs(
     state = programs.state_like(slots)
     rates = _abstract(_optim.rates(optimizer, _optim.rates_dtype(optimizer, programs.model)))
     key = jax.ShapeDtypeStruct((2,), np.uint32)
+    step, weights = programs.step(batch, loss_fn, groups, slots), state["module"]
+    if programs.auto:
+        specs, mesh = (
+            step.plan(state, batch, rates).in_shardings[0]["module"],
+            programs.mesh.abstract,
+        )
+        with jax.enable_x64(True):
+            weights = {
+                name: like.update(sharding=jax.NamedSharding(mesh, specs[name]))
+                for name, like in weights.items()
+            }
     return {
-        "train_step": (programs.step(batch, loss_fn, groups, slots), (state, batch, rates)),
-        "evaluate": (programs.evaluate(batch, evaluate_fn), (state["module"], batch, key)),
+        "train_step": (step, (state, batch, rates)),
+        "evaluate": (programs.evaluate(batch, evaluate_fn), (weights, batch, key)),
     }
 
 

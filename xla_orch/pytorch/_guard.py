@@ -12,9 +12,8 @@ from torch.utils import _pytree as pytree
 from xla_orch._errors import ConfigError
 from xla_orch.pytorch import _lazy
 
-_HOST_READS = frozenset(
-    ["item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__complex__", "__index__", "is_nonzero", "equal", "allclose", "__contains__"]
-)
+_HOST_READS = {"item", "tolist", "numpy", "is_nonzero", "equal", "allclose", "__contains__"}
+_HOST_READS |= {"__array__", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
 _PRINTS = frozenset({"__repr__", "__format__"})
 _ADVICE = (
     "A program is traced once, without data, so Python cannot branch on a value or take a shape "

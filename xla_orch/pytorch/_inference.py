@@ -1,6 +1,7 @@
 """A module whose weights stay on the workers."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,7 +26,12 @@ class ResidentModule:
         programs = self._programs
         batch = _trees.pack_arguments(dict(enumerate(args)) | kwargs, "arguments")
         program = programs.call(batch, _call)
-        changed, result = program(self.state, batch, key_data(self._seed, next(self._calls)))
+        key = key_data(self._seed, next(self._calls))
+        if programs.unsettled:
+            specs = program.plan(self.state, batch, key).in_shardings[0]
+            self.state = _weights.move(programs.mesh, self.state, specs)
+            programs.settle(specs)
+        changed, result = program(self.state, batch, key)
         self.state.update(changed)
         return _trees.unpack(result)
 
@@ -44,6 +50,7 @@ def jit(
     weights: _weights.Files = None,
     autocast: torch.dtype | None = None,
     seed: int | None = None,
+    planner: Mapping[str, Any] | None = None,
 ) -> ResidentModule:
     """Copies a module's weights to the workers, and returns a function that runs it there.
 
@@ -55,10 +62,13 @@ def jit(
         mesh: Where it runs.
         shardings: `"fsdp"`, or shell-style patterns of parameter names, each with a
             `PartitionSpec` or `"fsdp"`. The first match counts. The rest is replicated.
+            With `"auto"`, the planner chooses them, and the batch's, at the first call.
         batch_spec: How host arguments are split. By default, by rows over the mesh's first axis.
         weights: Safetensors files or their folder, which the workers read themselves. A module
             on the meta device needs this.
         autocast: `torch.bfloat16` runs the module under `torch.autocast`.
         seed: For dropout and other random numbers. By default that of `torch.manual_seed`.
+        planner: Under `"auto"`, the `memory_limit`, `measure` and `plan` that `mesh.jit` takes.
     """
-    return ResidentModule(Programs(module, mesh, shardings, batch_spec, autocast), weights, seed)
+    programs = Programs(module, mesh, shardings, batch_spec, autocast, planner)
+    return ResidentModule(programs, weights, seed)

@@ -53,12 +53,30 @@ def overridden(draw: Draw) -> Iterator[None]:
             library.impl(name, decomposition_table[_operator(name)], "AutogradXLA")
         for name in _COMPOSITE:
             library.impl(name, _operator(name).decompose, "AutogradXLA")
+        for name in "diagonal", "diagonal_copy", "diagonal_scatter", "diag_embed":
+            library.impl(name, _with_dims_swapped(name), "AutogradXLA", with_keyset=True)
         yield
 
 
 def _operator(name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _with_dims_swapped(name: str) -> Callable[..., Tensor]:
+    """Asked for the diagonal of dimensions (0, 1), torch_xla takes that of the last two."""
+    operator = _operator(name)
+    original = torch.library.get_kernel(operator, "AutogradXLA")
+    defaults = [argument.default_value for argument in operator._schema.arguments]
+
+    def kernel(keys: Any, *args: Any) -> Tensor:
+        *tensors, offset, first, second = *args, *defaults[len(args) :]
+        ndim = tensors[0].ndim + (name == "diag_embed")
+        if ndim > 2 and (first % ndim, second % ndim) == (0, 1):
+            offset, first, second = -offset, second, first
+        return original.call_boxed(keys, *tensors, offset, first, second)
+
+    return kernel
 
 
 def _widen(x: Tensor) -> Tensor:

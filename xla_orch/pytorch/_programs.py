@@ -1,7 +1,8 @@
 """Makes a module's programs for a mesh. It holds no arrays, so it also works with no cluster."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -34,6 +35,15 @@ class Wide:
         with jax.enable_x64(True):
             return self._jitted.lower(*args)
 
+    def plan(self, *args: Any) -> Any:
+        with self.unwrapped() as jitted:
+            return jitted.plan(*args)
+
+    @contextlib.contextmanager
+    def unwrapped(self) -> Iterator[Any]:
+        with jax.enable_x64(True):
+            yield self._jitted
+
 
 class Programs:
     """Every program takes the state, a packed batch, and a small replicated array."""
@@ -45,7 +55,16 @@ class Programs:
         shardings: _specs.Shardings = None,
         batch_spec: P | None = None,
         autocast: torch.dtype | None = None,
+        planner: Mapping[str, Any] | None = None,
     ) -> None:
+        # Under "auto", the first program to run decides where the weights lie for all the rest.
+        self.auto = self.unsettled = isinstance(shardings, str) and shardings == "auto"
+        self._planner = dict(planner or {})
+        if self._planner.keys() - ({"memory_limit", "measure", "plan"} if self.auto else set()):
+            raise ConfigError(
+                f"planner is {planner!r}. It takes memory_limit, measure and plan, and needs "
+                'shardings="auto".'
+            )
         if not isinstance(getattr(mesh, "abstract", None), jax.sharding.AbstractMesh):
             raise ConfigError(f"mesh must come from cluster.mesh(...), and not be {mesh!r}.")
         if autocast not in (None, torch.bfloat16):
@@ -81,7 +100,7 @@ class Programs:
         return self._get(batch, "batch", self._train_step, *options)
 
     def _get(self, batch: Any, name: str, build: Callable[..., Wide], *options: Any) -> Wide:
-        """`build(batch_specs, *options)`, made once for each kind of batch and mode of the module."""
+        """`build(batch_specs, *options)`, made once for each kind of batch and each mode."""
         leaves, tree = jax.tree.flatten(batch)
         on_host = np.ndarray | jax.Array | jax.ShapeDtypeStruct
         shapes = tuple(leaf.shape if isinstance(leaf, on_host) else None for leaf in leaves)
@@ -97,15 +116,15 @@ class Programs:
         modes: bytes,
     ) -> Wide:
         def spec(path: Any, index: int) -> P | None:
-            if shapes[index] is None:
-                return None  # an xo.Array stays as it lies
+            if shapes[index] is None or (self.auto and self._batch_spec is None):
+                return None  # an xo.Array stays as it lies, and the planner places a host array
             leaf = name + jax.tree_util.keystr(path)
             return _specs.for_batch(leaf, shapes[index], self.mesh.abstract, self._batch_spec)
 
         return build(jax.tree.map_with_path(spec, tree.unflatten(range(len(shapes)))), *options)
 
     def _forward(self, batch_specs: Any, fn: Function, name: str, evaluating: bool) -> Wide:
-        """(tensors, batch, key data) to (the tensors that it changed, result), without gradients."""
+        """(tensors, batch, key data) to (the tensors that it changed, result)."""
 
         def program(tensors: Tensors, batch: Any, key: jax.Array) -> tuple[Tensors, Any]:
             graph = self.model.trace(fn, batch, self._autocast, evaluating=evaluating)
@@ -114,6 +133,8 @@ class Programs:
             return {n: self._constrain(x, self.specs[n]) for n, x in changed.items()}, result
 
         program.__name__ = program.__qualname__ = name
+        if self.auto:
+            return self._planned(program, batch_specs, self.unsettled and not evaluating)
         shardings = self.specs, batch_specs, P()
         return Wide(self.mesh.jit(program, in_shardings=shardings, trace="driver"))
 
@@ -143,6 +164,8 @@ class Programs:
             state = state | {"module": tensors, "step": state["step"] + 1}
             return _optim.update(state, gradients, groups, rates), result
 
+        if self.auto:
+            return self._planned(train_step, batch_specs, self.unsettled, donate_argnums=0)
         specs = self.state_specs(dict(slots))
         return Wide(
             self.mesh.jit(
@@ -153,6 +176,14 @@ class Programs:
                 trace="driver",
             )
         )
+
+    def _planned(self, fn: Any, batch_specs: Any, decides: bool, **options: Any) -> Wide:
+        options |= self._planner if decides else {**self._planner, "plan": None}
+        shardings = "auto" if decides else None, batch_specs, "auto"
+        return Wide(self.mesh.jit(fn, in_shardings=shardings, trace="driver", **options))
+
+    def settle(self, specs: dict[str, P]) -> None:
+        self.specs, self.unsettled = specs, False
 
     def _accumulate(
         self,
@@ -195,6 +226,8 @@ class Programs:
         return tensors, results.mean(0), gradients
 
     def _constrain(self, x: jax.Array, spec: P) -> jax.Array:
+        if self.auto:
+            return x
         return jax.lax.with_sharding_constraint(x, jax.NamedSharding(self.mesh.abstract, spec))
 
     def state_specs(self, slots: dict[str, Any]) -> Tensors:

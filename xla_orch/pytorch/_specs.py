@@ -14,13 +14,15 @@ from xla_orch.protocol._arrays import axes_of
 from xla_orch.pytorch._module import Model
 
 Rule = P | Literal["fsdp"]
-Shardings = Rule | Mapping[str, Rule] | None
+Shardings = Rule | Literal["auto"] | Mapping[str, Rule] | None
 
 
 def for_module(model: Model, mesh: AbstractMesh, shardings: Shardings) -> dict[str, P]:
     """A spec for each tensor: that of the first pattern which matches one of its names."""
     if any(kind != AxisType.Auto for kind in mesh.axis_types):
         raise ConfigError("PyTorch programs need a mesh whose axes are Auto, as is the default.")
+    if shardings == "auto":  # until there is a batch to plan for, weights take the least room
+        shardings = "fsdp"
     rules = shardings if isinstance(shardings, Mapping) else {"*": shardings or P()}
     specs: dict[str, P] = {}
     for pattern, rule in rules.items():

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from xla_orch.driver._leaves import _as_numpy
+from xla_orch.frontends._host import as_numpy
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -19,7 +19,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A view of the tensor's memory, where that is on the host."""
-    return _as_numpy(tensor)
+    return as_numpy(tensor)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:

@@ -12,7 +12,7 @@ import xla_orch as xo
 from xla_orch._errors import ConfigError
 from xla_orch.driver._mesh import Mesh
 from xla_orch.pytorch import _optim, _optimizer_state, _specs, _trees, _weights
-from xla_orch.pytorch._programs import Function, Programs, key_data
+from xla_orch.pytorch._programs import Function, Programs, Wide, key_data
 
 
 class Trainer:
@@ -27,7 +27,7 @@ class Trainer:
         max_grad_norm: Clips the gradients' joint 2-norm, as `clip_grad_norm_` does.
         accumulate: Splits each batch into this many parts, runs them in turn, and updates once
             with the mean gradient. The loss is their mean, and `aux` is stacked.
-        shardings, batch_spec, weights, autocast, seed: As for `jit`.
+        shardings, batch_spec, weights, autocast, seed, planner: As for `jit`.
 
     Attributes:
         state: All that training changes, as a pytree of `xo.Array`s. Each step consumes it and
@@ -50,6 +50,7 @@ class Trainer:
         weights: _weights.Files = None,
         autocast: torch.dtype | None = None,
         seed: int | None = None,
+        planner: Mapping[str, Any] | None = None,
     ) -> None:
         _optim.check(optimizer)
         if not callable(loss_fn):
@@ -58,7 +59,7 @@ class Trainer:
             raise ConfigError(f"accumulate must be a whole number from 1, not {accumulate!r}.")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ConfigError(f"max_grad_norm must be above 0, not {max_grad_norm!r}.")
-        self._programs = programs = Programs(module, mesh, shardings, batch_spec, autocast)
+        self._programs = programs = Programs(module, mesh, shardings, batch_spec, autocast, planner)
         self._optimizer, self._loss_fn = optimizer, loss_fn
         self._options = accumulate, max_grad_norm
         self._rates_dtype = _optim.rates_dtype(optimizer, programs.model)
@@ -74,15 +75,33 @@ class Trainer:
 
     def step(self, batch: Any) -> Any:
         """Runs forward, backward and the update. Returns what `loss_fn` does, without waiting."""
+        if self._programs.unsettled:
+            self.plan(batch)
+        program, batch, rates = self._step_program(batch)
+        self.state, result = program(self.state, batch, rates)
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn
+        return _trees.unpack(result)
+
+    def plan(self, batch: Any) -> Any:
+        """Under `shardings="auto"`, the plan of a step on such a batch. The first one is kept."""
+        programs = self._programs
+        if not programs.auto:
+            raise ConfigError('There is a plan only under shardings="auto".')
+        program, batch, rates = self._step_program(batch)
+        plan = program.plan(self.state, batch, rates)
+        if programs.unsettled:
+            self.state = _weights.move(programs.mesh, self.state, plan.in_shardings[0])
+            programs.settle(plan.in_shardings[0]["module"])
+        return plan
+
+    def _step_program(self, batch: Any) -> tuple[Wide, Any, np.ndarray]:
         programs, optimizer = self._programs, self._optimizer
         batch = _trees.pack_arguments(batch, "batch")
         groups = _optim.groups(optimizer, programs.model)
         self._add_slots(groups)
         slots = self.state["optimizer"]
         program = programs.step(batch, self._loss_fn, groups, slots, *self._options)
-        self.state, result = program(self.state, batch, _optim.rates(optimizer, self._rates_dtype))
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn
-        return _trees.unpack(result)
+        return program, batch, _optim.rates(optimizer, self._rates_dtype)
 
     def evaluate(self, fn: Function, batch: Any) -> Any:
         """`fn(module, batch)` with the trained weights, in eval mode and without gradients.

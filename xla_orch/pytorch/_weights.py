@@ -23,6 +23,11 @@ def put(mesh: Any, tree: Any, specs: Any) -> Any:
         return mesh.put(tree, specs)
 
 
+def move(mesh: Any, tree: Any, specs: Any) -> Any:
+    with jax.enable_x64(True):
+        return mesh.put(tree, specs, donate=True)
+
+
 def zeros(mesh: Any, like: Any, specs: Any) -> Any:
     with jax.enable_x64(True):  # a lambda travels as code, so the workers import no torch
         return mesh.make_array(

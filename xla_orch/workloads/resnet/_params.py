@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -15,8 +14,10 @@ from pydantic import (
     model_validator,
 )
 
+from xla_orch.workloads._planned import Planned
 
-class Params(BaseModel):
+
+class Params(Planned):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     depth: Literal[10, 18, 34, 50, 101, 152] = 10
@@ -53,6 +54,10 @@ class Params(BaseModel):
 
     @model_validator(mode="after")
     def _divides(self, info: ValidationInfo) -> "Params":
+        if self.shardings is not None:
+            if self.fsdp:
+                raise ValueError("fsdp is a hand-written sharding. Leave it out.")
+            return self
         mesh = (info.context or {}).get("mesh") or {}
         if self.batch % (replicas := next(iter(mesh.values()), 1)):
             raise ValueError(f"batch ({self.batch}) must be a multiple of {replicas} on {mesh}")

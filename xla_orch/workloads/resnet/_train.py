@@ -48,6 +48,8 @@ class _Job:
             "shardings": "fsdp" if params.fsdp else None,
             "autocast": torch.bfloat16 if params.dtype == "bfloat16" else None,
         }
+        if params.shardings is not None:
+            self.options |= {"shardings": "auto", "planner": params.planner_options()}
 
     def batch(self, step: int) -> _data.Batch:
         return self.images.batch(self.rows, self.params.seed, step, self.params.batch)
@@ -76,7 +78,9 @@ def train(run: Run) -> dict[str, Any]:
     trainer = Trainer(job.module, job.optimizer, _loss, run.mesh, seed=params.seed, **job.options)
     synthetic = params.data == "synthetic"
     # Synthetic images stay on the devices, so that the figure is theirs alone.
-    resident = run.mesh.put(job.first[0], P(run.mesh.axis_names[0])) if synthetic else None
+    planned = params.shardings is not None
+    spec = trainer.plan(job.first).in_shardings[1][0] if planned else P(run.mesh.axis_names[0])
+    resident = run.mesh.put(job.first[0], spec) if synthetic else None
     untimed = math.ceil(_WARM_UP * params.steps)
     for step in range(1, params.steps + 1):
         job.set_rate(step)
