@@ -19,6 +19,7 @@ class Channel:
         self.queue: collections.deque[tuple[Any, int]] = collections.deque()  # message, cost
         self.taken = 0  # the cost of the instructions that have left the queue
         self.grant_at = _wire.GRANT_EVERY
+        self.muted = False  # in the part of a replay whose prints and faults the driver has had
         self._socket = connection
         self._gang = gang
         self._receiver = _wire.Receiver(connection, gang)
@@ -70,7 +71,7 @@ class _Forwarder(io.TextIOBase):
 
     def _send(self, lines: list[str]) -> None:
         try:
-            if lines:
+            if lines and not self._channel.muted:
                 self._channel.send(PRINT, 0, (self._name, lines))
         except OSError:
             self._original.write("\n".join(lines) + "\n")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from xla_orch import _jax
@@ -22,11 +23,13 @@ def host_copies(state: State, arrays: Sequence[Any]) -> list[np.ndarray]:
     """This rank's shards, in memory that a later donation does not touch."""
     state.drain()
     shards = [_jax.local_shard(array) for array in arrays]
-    if state.device.is_cpu:
+    if state.watcher is None:
         return [np.array(shard, order="C") for shard in shards]
-    for shard in shards:
-        shard.copy_to_host_async()
-    return [np.asarray(shard, order="C") for shard in shards]
+    # By way of new arrays, since an array keeps the host copy that NumPy was given.
+    host = jax.sharding.SingleDeviceSharding(state.device.own, memory_kind="pinned_host")
+    with jax.enable_x64(True):
+        copies = jax.device_put(shards, host, may_alias=False)
+    return [np.asarray(copy, order="C") for copy in copies]
 
 
 class Checkpoints:

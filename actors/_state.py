@@ -89,7 +89,7 @@ class State:
         for array_id in range(seq + 1, seq + 1 + outputs):
             self.arrays.pop(array_id, None)
             self.objects[array_id] = fault
-        if fault.seq == seq:
+        if fault.seq == seq and not self.channel.muted:
             self.channel.send(FAULT, seq, fault)
 
     def halt(self, instruction: Instruction, fault: Fault) -> None:

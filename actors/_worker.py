@@ -3,12 +3,14 @@
 import os
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray.util
 
+from xla_orch import _jax
 from xla_orch.actors import _backend, _probe, _selftest, _torch_xla
 from xla_orch.actors._interpreter import Interpreter
 from xla_orch.actors._peers import Peers
@@ -39,6 +41,17 @@ class Worker:
         if setup is not None:
             _pickling.extend_path(setup)
             _pickling.unpack(setup)()
+
+    def stand_by(self) -> None:
+        """Does what can be done with no device, and then returns as little as `live`."""
+        _jax.prepare_to_execute()
+        self.live()
+
+    def outlive(self, pids: Sequence[int]) -> None:
+        """Waits, for a minute at most, until these processes have let go of their devices."""
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline and any(os.path.exists(f"/proc/{p}/exe") for p in pids):
+            time.sleep(0.01)
 
     def gpu_ids(self) -> list[str]:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

@@ -85,6 +85,7 @@ class Blame:
         self.sites = sites
         self.since: float | None = None  # when the first came
         self.horizon = float("inf")  # no value is taken from this sequence number on
+        self.rescued = False  # a new gang will take over, so no error comes of this
         self._lost: dict[int, str] = {}  # in the order of the news
         self._faults: list[Fault] = []
         self._declared: Error | None = None

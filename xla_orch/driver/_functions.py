@@ -61,6 +61,7 @@ def make(
     handles = [Array(request.seq + 1 + i, made) for i, made in enumerate(types)]
     try:
         mesh._stream.results(request)
+        mesh._stream.secure(request.seq)
     except BaseException:
         handles.clear()
         raise
@@ -81,8 +82,10 @@ def _submit(mesh: "Mesh", op: str, fields: tuple[Any, ...], outputs: int) -> Req
 
 
 def _resume(mesh: "Mesh", request: Request) -> None:
-    stream = mesh._stream
+    stream, blame = mesh._stream, mesh._stream.blame
     if not stream.inbox.wait(request.is_done, _GRACE):
+        if blame.rescued:  # the next gang runs the function again
+            return
         outcome = (
             f"Its peers did not return within {_GRACE:g} s, and may be waiting for it in a "
             f"collective. {STOPPED}"

@@ -56,13 +56,10 @@ class Inbox:
         self.failure: Error | None = None
         self.messages = 0
         self.pending: dict[int, Request] = {}
-        self._blame = blame
         self._on_failure = on_failure
-        self._links = {link.socket.fileno(): link for link in links}
-        self._poll = select.poll()
-        for descriptor in self._links:
-            self._poll.register(descriptor, select.POLLIN)
         self._reader: object = None
+        self._heir: object = None  # who is to be the reader after this turn
+        self.resume(links, blame)
         self._interrupted = False  # receivers may hold messages that were not delivered
         self._sleepers: dict[Any, Callable[[], bool]] = {}  # a lock to release, and when
         self._futures: set[int] = set()
@@ -70,6 +67,23 @@ class Inbox:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="xla_orch-inbox", daemon=True)
         self._thread.start()
+
+    def pause(self) -> bool:
+        """Ends all reading of a gang that is in trouble. False if the inbox has ended instead."""
+        self._heir = heir = object()
+        self.look()
+        while self._reader is not heir and self.failure is None:
+            time.sleep(0.001)
+        return self.failure is None
+
+    def resume(self, links: Sequence[Link], blame: Blame) -> None:
+        """Reads from a new gang."""
+        self.blame = blame
+        self._links = {link.socket.fileno(): link for link in links}
+        self._poll = select.poll()
+        for descriptor in self._links:
+            self._poll.register(descriptor, select.POLLIN)
+        self._heir = self._reader = None
 
     def expect(self, request: Request) -> None:
         """Called under the outbox's order, before the instruction is posted."""
@@ -144,7 +158,7 @@ class Inbox:
             for descriptor, _ in events:
                 self._read(self._links[descriptor])
             self._interrupted = False
-            if self._blame.since is not None:
+            if self.blame.since is not None:
                 self._judge()
         finally:
             if self._reader is me:
@@ -171,7 +185,7 @@ class Inbox:
                 if kind == REPLY:
                     self._take(link, seq, value)
                 elif kind == FAULT and value.fatal:
-                    self._blame.halted(value, seq)
+                    self.blame.halted(value, seq)
                 elif kind == FAULT and value not in link.unreported:
                     link.unreported.append(value)
         except BlockingIOError:
@@ -179,14 +193,14 @@ class Inbox:
         except OSError as error:
             if type(error) is TimeoutError and error.errno is None:
                 raise  # from a signal handler, not from the socket
-            self._blame.lost(link.rank, f"its connection ended ({error})")
+            self.blame.lost(link.rank, f"its connection ended ({error})")
             for descriptor in [d for d, other in self._links.items() if other is link]:
                 self._poll.unregister(descriptor)
                 del self._links[descriptor]
 
     def _take(self, link: Link, seq: int, value: Any) -> None:
         request = self.pending.get(seq)
-        if request is not None and seq < self._blame.horizon:
+        if request is not None and seq < self.blame.horizon:
             request.replies[link.rank] = value
             if request.on_fault and type(value) is Fault:
                 request.on_fault(request)
@@ -206,8 +220,10 @@ class Inbox:
 
     def _judge(self) -> None:
         oldest = min(list(self.pending), default=float("inf"))
-        if error := self.failure or self._blame.verdict(oldest):
+        if error := self.failure or self.blame.verdict(oldest):
             self.end(error)
+        elif self._heir:
+            self._reader = self._heir
 
     def _run(self) -> None:
         while self.failure is None or self._ready or self.pending:
@@ -223,7 +239,7 @@ class Inbox:
                 del request, then
             if self.failure:
                 self.end(self.failure)
-            elif self._futures or self._blame.since is not None:
+            elif self._futures or self.blame.since is not None:
                 if self._turn(_TURN) is None:
                     self._nap(_TURN)
             elif not self._nap(_IDLE):

@@ -11,16 +11,21 @@ class Link:
     """One rank's connection."""
 
     def __init__(self, rank: int, connection: socket.socket, gang: int) -> None:
-        connection.setblocking(False)
         self.rank = rank
+        self.box: list[_wire.Buffer] = []  # frames that the socket has yet to take
+        self.owed: list[int] = []  # frees that wait for a message to this rank
+        self.unreported: list[Fault] = []  # failures that wait for a fetch from this rank
+        self.connect(connection, gang)
+
+    def connect(self, connection: socket.socket, gang: int) -> None:
+        """Starts with a worker that has been sent nothing."""
+        connection.setblocking(False)
         self.socket = connection
         self.receiver = _wire.Receiver(connection, gang)
-        self.box: list[_wire.Buffer] = []  # frames that the socket has yet to take
+        self.box.clear()
         self.stalled = False  # the socket took less than it was offered
         self.spent = 0  # the cost of all frames so far
         self.limit = _wire.WINDOW  # what the worker's credit covers
-        self.owed: list[int] = []  # frees that wait for a message to this rank
-        self.unreported: list[Fault] = []  # failures that wait for a fetch from this rank
         self.trial = 0  # the program that would be to blame if this rank died now
         self._sent: list[int] = []  # bytes that left, and are still at the start of the box
 

@@ -160,6 +160,7 @@ def _read(
             if faults[0].details:  # not the storage's doing
                 raise error
             raise ConfigError(f"The checkpoint {source.folder} is damaged or unreadable: {error}")
+        stream.secure(request.seq)  # the checkpoint may be gone by the time of a loss
     except BaseException:
         handles.clear()
         raise

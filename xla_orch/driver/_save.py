@@ -21,9 +21,10 @@ from xla_orch.driver import _checkpoint_tree as trees
 from xla_orch.driver._array import Array
 from xla_orch.driver._checkpoint_tree import Leaf
 from xla_orch.driver._inbox import Request, faults_of
-from xla_orch.driver._leaves import check_live, host_spec, stored
+from xla_orch.driver._leaves import check_live
 from xla_orch.driver._link import Group
 from xla_orch.driver._stream import Stream
+from xla_orch.frontends._host import host_spec, stored
 from xla_orch.protocol import _orbax
 from xla_orch.protocol._storage import Folder, reason
 

@@ -8,11 +8,13 @@ from xla_orch._errors import StepTimeout
 from xla_orch.driver._blame import STOPPED
 from xla_orch.driver._stream import Stream
 from xla_orch.protocol._instructions import FETCH, STATS, Health
+from xla_orch.protocol._snapshots import SNAPSHOT
 
 Answers = Mapping[int, Health | None]
 
 _SILENCE = 2.0  # how long a loaded machine may take to answer
 _SILENCE_IN_PYTHON = 120.0  # a user's function or a load may keep the other threads from running
+_NO_PYTHON = (FETCH, STATS, SNAPSHOT)
 
 
 class Watchdog:
@@ -26,24 +28,30 @@ class Watchdog:
         self._timeout = timeout
         self._tick = min(max(timeout / 4, 0.05), 1.0)
         self._stopped = threading.Event()
+        self._forget()
+        threading.Thread(target=self._run, name="xla_orch-watchdog", daemon=True).start()
+
+    def _forget(self) -> None:
+        self._blame = self._stream.blame  # each gang has its own
         self._progress: dict[int, int] = {}  # each rank's credit at the last tick
         self._idle_at: dict[int, int] = {}  # what a rank had been sent when it was found idle
         self._silent_since: dict[int, float] = {}
         self._earlier: dict[int, Health] = {}
-        threading.Thread(target=self._run, name="xla_orch-watchdog", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _run(self) -> None:
         while not self._stopped.wait(self._tick) and self._stream.inbox.failure is None:
+            if self._blame is not self._stream.blame:
+                self._forget()
             try:
                 error = self._look()
             except Exception:  # Ray is going away under a cluster that is closing
                 if self._stopped.is_set():
                     return
                 raise
-            if error and self._stream.blame.since is None:
+            if error and self._blame.since is None:
                 self._stream.fail(error)
 
     def _look(self) -> StepTimeout | None:
@@ -82,7 +90,7 @@ class Watchdog:
         now, pending = time.monotonic(), list(self._stream.inbox.pending.values())
         silent = []
         for rank, since in self._silent_since.items():
-            in_python = any(r.op not in (FETCH, STATS) and rank not in r.replies for r in pending)
+            in_python = any(r.op not in _NO_PYTHON and rank not in r.replies for r in pending)
             if now - since > self._timeout + (_SILENCE_IN_PYTHON if in_python else _SILENCE):
                 silent.append(rank)
         if not silent:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from threading import Event
 from typing import Any
 
 import ray
@@ -69,8 +70,8 @@ def live_nodes() -> list[Node]:
     ]
 
 
-def reserve(request: Request, session: Session) -> Reservation:
-    """Holds a device for each worker, waiting only where waiting can help."""
+def reserve(request: Request, session: Session, stop: Event | None = None) -> Reservation:
+    """Holds a device for each worker, waiting only where waiting can help, and until `stop`."""
     autoscaled = not session.embedded and _autoscaler.present()
     # Whoever sets a time to wait on a fixed cluster may be starting its nodes by other means.
     may_grow = autoscaled or (not session.embedded and bool(request.timeout))
@@ -81,7 +82,7 @@ def reserve(request: Request, session: Session) -> Reservation:
     reservation = Reservation(_plan.choose_platform(request, inventory), session)
     fill = _fill_slice if reservation.platform == "tpu" else _fill_workers
     try:
-        fill(reservation, request, inventory, _Waiter(request.timeout, autoscaled))
+        fill(reservation, request, inventory, _Waiter(request.timeout, autoscaled, stop))
     except BaseException:
         reservation.release()
         raise
@@ -91,7 +92,8 @@ def reserve(request: Request, session: Session) -> Reservation:
 class _Waiter:
     """Waits for resources under one deadline, and says what for."""
 
-    def __init__(self, timeout: float | None, autoscaled: bool) -> None:
+    def __init__(self, timeout: float | None, autoscaled: bool, stop: Event | None = None) -> None:
+        self._stop = stop or Event()
         self._autoscaled = autoscaled
         self._start = time.monotonic()
         default = _GROW_SECONDS if autoscaled else _BUSY_SECONDS
@@ -114,7 +116,7 @@ class _Waiter:
         announced = False
         while not ready():
             waited = time.monotonic() - self._start
-            if waited >= self._timeout:
+            if waited >= self._timeout or self._stop.is_set():
                 raise PlacementError(
                     f"waited {waited:.0f} s for {wanted}: {why}. See `ray status`, or wait longer "
                     "with placement_timeout."
