@@ -41,6 +41,11 @@ class Device:
         """What wraps one of a program's outputs."""
         return _jax.result_handler(*self._stored(array, mesh))
 
+    def adopter(self, array: ArraySpec, mesh: MeshSpec) -> Callable[[Any], jax.Array]:
+        """A function from this rank's shard, already in its place, to the array."""
+        whole, dtype, weak, sharding = self._stored(array, mesh)
+        return _jax.shard_putter(whole, dtype, weak, sharding, self.own)
+
     def _putter(self, array: ArraySpec, mesh: MeshSpec) -> Callable[[Any], jax.Array]:
         """A function from the bytes of this rank's shard, which it may adopt, to the array."""
         whole, dtype, weak, sharding = self._stored(array, mesh)

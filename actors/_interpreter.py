@@ -13,10 +13,15 @@ import jax.monitoring
 from xla_orch.actors._channel import Channel
 from xla_orch.actors._checkpoints import Checkpoints
 from xla_orch.actors._compile import Compiler
+from xla_orch.actors._courier import Courier
 from xla_orch.actors._device import Device
+from xla_orch.actors._feeds import Feeds
 from xla_orch.actors._functions import Functions
+from xla_orch.actors._peers import Peers
 from xla_orch.actors._programs import Runner
+from xla_orch.actors._snapshots import Snapshots
 from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._transfers import Transfers
 from xla_orch.protocol import _instructions as ops
 from xla_orch.protocol._instructions import Health
 
@@ -32,6 +37,7 @@ class Interpreter:
         device_ids: Sequence[int],
         platform: str,
         asynchronous: bool,
+        peers: Peers | None = None,
     ) -> None:
         """`platform` is the one to lower for. An `asynchronous` device works while Python does."""
         self.state = state = State(
@@ -50,7 +56,11 @@ class Interpreter:
             ops.LOAD: compiler.load,
             ops.STATS: self._stats,
             **Checkpoints(state).handlers,
+            **Snapshots(state, compiler).handlers,
         }
+        if peers is not None:
+            courier = Courier(state, peers)
+            self._handlers |= Transfers(state, courier).handlers | Feeds(state, courier).handlers
         self._current: tuple[Instruction, float] | None = None  # and since when
         self._last = 0
         self._thread = 0

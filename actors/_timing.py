@@ -28,6 +28,7 @@ class Clock:
 class Timings:
     def __init__(self) -> None:
         self.clocks: dict[str, Clock] = collections.defaultdict(Clock)
+        self.moved: dict[str, float] = collections.defaultdict(int)
         self._compiles = 0
         self._compile_seconds = 0.0
         # Runs of spans that share a name and a kind, as rows of start and seconds.
@@ -48,6 +49,12 @@ class Timings:
         finally:
             with self._lock:
                 self._remember(name, kind, np.array([[start, time.perf_counter() - start]]))
+
+    def add_move(self, phase: str, start: float, end: float) -> None:
+        """One part of a transfer: "to_host", "network" or "to_device"."""
+        with self._lock:
+            self.moved[f"{phase}_seconds"] += end - start
+            self._remember(phase, "transfer", np.array([[start, end - start]]))
 
     def fold(self) -> None:
         """Turns marks into totals."""
@@ -79,7 +86,19 @@ class Timings:
                     spans += [(name, kind, epoch + start, took) for start, took in rows.tolist()]
                 self._runs.clear()
                 self._spans = 0
-            return Report(self._compiles, self._compile_seconds, live_arrays, programs, spans)
+            totals = self._compiles, self._compile_seconds, live_arrays
+            return Report(*totals, programs, spans, dict(self.moved))
+
+    def resume(self, report: Report) -> None:
+        """Counts on from where a lost worker stood."""
+        with self._lock:
+            self._compiles, self._compile_seconds = report.compiles, report.compile_seconds
+            self.moved.update(report.moved)
+            for name, timing in report.programs.items():
+                clock = self.clocks[name]
+                clock.calls, clock.seconds = timing.calls, timing.seconds
+                clock.histogram.update(timing.histogram)
+                clock.effort_histogram.update(timing.efforts)
 
     def _remember(self, name: str, kind: str, rows: np.ndarray) -> None:
         self._runs.append((name, kind, rows))

@@ -41,6 +41,11 @@ class Worker:
         if setup is not None:
             _pickling.extend_path(setup)
             _pickling.unpack(setup)()
+            if _jax.open_backends():
+                raise RuntimeError(
+                    "setup, or a module that it imports, computed with JAX before the workers "
+                    "were joined. Do that part with mesh.run."
+                )
 
     def stand_by(self) -> None:
         """Does what can be done with no device, and then returns as little as `live`."""

@@ -19,11 +19,13 @@ from xla_orch._errors import (
 
 if TYPE_CHECKING:
     from xla_orch.driver._array import Array
+    from xla_orch.driver._auto import plan
     from xla_orch.driver._cluster import Cluster
     from xla_orch.driver._fetch import block_until_ready, get, get_async
     from xla_orch.driver._mesh import Mesh
-    from xla_orch.driver._replicas import check_replicas
     from xla_orch.driver._offline import OfflineCluster
+    from xla_orch.driver._offload import offload
+    from xla_orch.driver._replicas import check_replicas
     from xla_orch.driver._save import save
 
 __all__ = [
@@ -43,6 +45,8 @@ __all__ = [
     "check_replicas",
     "get",
     "get_async",
+    "offload",
+    "plan",
     "save",
 ]
 
@@ -56,6 +60,8 @@ _MODULES = {
     "check_replicas": "driver._replicas",
     "get": "driver._fetch",
     "get_async": "driver._fetch",
+    "offload": "driver._offload",
+    "plan": "driver._auto",
     "save": "driver._save",
 }
 

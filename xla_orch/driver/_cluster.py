@@ -21,11 +21,15 @@ from xla_orch.driver._axes import mesh_spec
 from xla_orch.driver._blame import Member
 from xla_orch.driver._compile_log import Compilation
 from xla_orch.driver._compiler import Compiler
-from xla_orch.driver._launch import launch
+from xla_orch.driver._launch import Gang, launch
 from xla_orch.driver._link import Group
 from xla_orch.driver._mesh import Mesh
 from xla_orch.driver._preflight import check_mode
+from xla_orch.driver._recovery import Recovery
+from xla_orch.driver._recovery_settings import settings_from
+from xla_orch.driver._standby import Recipe
 from xla_orch.driver._stream import Stream
+from xla_orch.driver._transfer import Transfers
 from xla_orch.driver._watchdog import Watchdog
 from xla_orch.placement import _coords
 from xla_orch.placement._reserve import Request
@@ -58,10 +62,12 @@ class Cluster:
         runtime: Literal["jax", "torch_xla"] = "jax",
         setup: Callable[[], Any] | None = None,
         step_timeout: float | None = None,
+        recover: bool | Mapping[str, Any] = False,
     ) -> None:
         _check(setup, step_timeout)
         check_mode(preflight)
         _torch_xla.check(runtime, platform)
+        recovery = settings_from(recover, runtime)
         self.runtime: str = runtime
         request = Request(
             devices, platform, topology, cpus_per_worker, exclude_nodes, placement_timeout
@@ -85,10 +91,17 @@ class Cluster:
             self._stream = Stream(gang.number, gang.members, gang.connections, self._failed)
             stack.callback(gang.stop)
             stack.callback(self._stream.close)
-            gang.watch(self._stream.lost)
+            if recovery is None:
+                gang.watch(self._stream.lost)
+            else:
+                recipe = Recipe(request, session, runtime_env, parcel, preflight)
+                stack.callback(
+                    Recovery(self._stream, recovery, recipe, reservation, gang, self._adopt).close
+                )
             self._compiler = Compiler(self._stream, cache)
             if step_timeout is not None:
                 stack.callback(Watchdog(self._stream, self._health, step_timeout).stop)
+            self._transfers = Transfers(self._stream)
             self._everyone = self._stream.group(range(len(gang.members)))
             self._resources = stack.pop_all()
         self.platform: str = reservation.platform
@@ -194,7 +207,8 @@ class Cluster:
             stream.results(stream.ask(self._everyone, FETCH, ((), ())), timeout)
             self._refresh(drain=False)
         except TimeoutError:
-            if stream.blame.since is not None or any(link.unreported for link in stream.links):
+            doomed = stream.blame.since is not None and not stream.blame.rescued
+            if doomed or any(link.unreported for link in stream.links):
                 raise stream.unasked() from None
             warnings.warn(
                 f"The cluster was closed with work unfinished after {timeout:g} s. To let it "
@@ -202,6 +216,9 @@ class Cluster:
                 RuntimeWarning,
                 stacklevel=3,
             )
+
+    def _adopt(self, gang: Gang) -> None:
+        self._gang = gang
 
     def _failed(self, error: Error) -> None:
         self._gang.stop()

@@ -5,7 +5,9 @@ import dataclasses
 import logging
 import secrets
 import socket
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import ray
@@ -14,13 +16,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from xla_orch._errors import ConfigError, PlacementError, PreflightError, ProgramError, WorkerLost
 from xla_orch.actors._coordinator import Coordinator
+from xla_orch.actors._keeper import Keeper
 from xla_orch.actors._worker import Worker
 from xla_orch.driver import _rollcall, _torch_xla
 from xla_orch.driver._blame import COORDINATOR, Member
 from xla_orch.driver._preflight import Preflight
 from xla_orch.frontends._pickling import Parcel
 from xla_orch.placement import _coords
-from xla_orch.placement._reserve import Request, Reservation, reserve
+from xla_orch.placement._reserve import Request, Reservation, Slot, reserve
 from xla_orch.placement._session import Session
 from xla_orch.protocol import _handshake
 from xla_orch.protocol._instructions import Health
@@ -32,6 +35,7 @@ _DROP_ROUNDS = 3  # An autoscaler could bring bad nodes for ever.
 
 _Worker: Any = ray.remote(Worker)
 _Coordinator: Any = ray.remote(Coordinator)
+_Keeper: Any = ray.remote(Keeper)
 
 
 def launch(
@@ -41,19 +45,23 @@ def launch(
     setup: Parcel | None,
     preflight: str,
     runtime: str,
+    number: int = 0,
+    stop: threading.Event | None = None,
 ) -> tuple[Reservation, "Gang"]:
-    """Reserves devices and starts the first gang on them, on other nodes if some are dropped."""
+    """Reserves devices and starts a gang on them, on other nodes if some are dropped."""
     refusals: list[PreflightError] = []
     while True:
         try:
-            reservation = reserve(request, session)
+            reservation = reserve(request, session, stop)
         except PlacementError as error:
             if not refusals:
                 raise
             lines = [*map(str, refusals), f"No other nodes can step in: {error}"]
             raise PreflightError("\n".join(lines), [n for r in refusals for n in r.nodes]) from None
         try:
-            return reservation, Gang(0, session, reservation, runtime_env, setup, preflight, runtime)
+            return reservation, Gang(
+                number, session, reservation, runtime_env, setup, preflight, runtime
+            )
         except BaseException as error:
             reservation.release()
             if not isinstance(error, PreflightError) or preflight != "drop":
@@ -68,6 +76,48 @@ def launch(
             request = dataclasses.replace(request, exclude_nodes=excluded)
 
 
+def _helper_on(node_id: str, kind: Any, runtime_env: Mapping[str, Any] | None) -> Any:
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    options = {"num_cpus": 0, "runtime_env": dict(runtime_env or {}), "max_concurrency": 8}
+    return kind.options(scheduling_strategy=there, **options).remote()
+
+
+def start_keeper(node_id: str, runtime_env: Mapping[str, Any] | None) -> Any:
+    return _helper_on(node_id, _Keeper, runtime_env)
+
+
+class Actors:
+    """The processes of one gang. They hold no device until it forms."""
+
+    def __init__(self, slots: Sequence[Slot], runtime_env: Mapping[str, Any] | None) -> None:
+        runtime_env = dict(runtime_env or {})
+        self.workers: list[Any] = []
+        for slot in slots:
+            needed = slot.options.get("runtime_env", {}).get("env_vars", {})
+            variables = {**runtime_env.get("env_vars", {}), **needed}
+            env = {**runtime_env, "env_vars": variables} if variables else runtime_env
+            options = {**slot.options, "runtime_env": env, "max_concurrency": 8}
+            self.workers.append(_Worker.options(**options).remote())
+        self.coordinator: Any = None  # one worker needs none
+        if len(slots) > 1:
+            self.coordinator = _helper_on(slots[0].node_id, _Coordinator, runtime_env)
+
+    def stand_by(self) -> list[Future[Any]]:
+        """Has them get ready. Each future is done when one of them dies."""
+        calls = [worker.stand_by.remote() for worker in self.workers]
+        calls += [self.coordinator.live.remote()] if self.coordinator else []
+        return [call.future() for call in calls]
+
+    def outlive(self, pids: Sequence[Sequence[int]]) -> None:
+        """Waits until each worker has seen its processes end, or has died itself."""
+        calls = [w.outlive.remote(each) for w, each in zip(self.workers, pids, strict=True)]
+        ray.wait(calls, num_returns=len(calls), timeout=120)
+
+    def stop(self) -> None:
+        for actor in filter(None, [*self.workers, self.coordinator]):
+            ray.kill(actor)
+
+
 class Gang:
     def __init__(
         self,
@@ -78,6 +128,7 @@ class Gang:
         setup: Parcel | None,
         preflight: str = "raise",
         runtime: str = "jax",
+        actors: Actors | None = None,
     ) -> None:
         self.number = number
         self.secret = secrets.token_bytes(32)
@@ -91,34 +142,22 @@ class Gang:
         try:
             runtime_env = _checked(runtime_env)
             self._preflight = Preflight(preflight, reservation, runtime_env)
-            coordinator = self._start_actors(runtime_env)
+            coordinator = self._start(actors or Actors(self._slots, runtime_env))
             self._form(reservation.platform if runtime == "jax" else "cpu", coordinator, setup)
             if runtime == "torch_xla":
                 self._start_torch_xla(reservation.platform)
             self._connect()
         except BaseException:
-            self.stop()
-            for connection in self.connections:
-                connection.close()
+            self.discard()
             raise
 
-    def _start_actors(self, runtime_env: Mapping[str, Any]) -> str | None:
-        """Returns the coordinator's address. One worker needs none."""
-        for slot in self._slots:
-            needed = slot.options.get("runtime_env", {}).get("env_vars", {})
-            variables = {**runtime_env.get("env_vars", {}), **needed}
-            env = {**runtime_env, "env_vars": variables} if variables else runtime_env
-            options = {**slot.options, "runtime_env": env, "max_concurrency": 8}
-            self._workers.append(_Worker.options(**options).remote())
+    def _start(self, actors: Actors) -> str | None:
+        """Returns the coordinator's address."""
+        self._workers, self._coordinator = actors.workers, actors.coordinator
+        if self.number:  # A recovery must not sit through the others' wait for one that died.
+            self.watch(lambda *_: self.connections or threading.Thread(target=self.stop).start())
         coordinator = {}
-        if len(self._slots) > 1:
-            beside_first = NodeAffinitySchedulingStrategy(self._slots[0].node_id, soft=False)
-            self._coordinator = _Coordinator.options(
-                num_cpus=0,
-                scheduling_strategy=beside_first,
-                runtime_env=runtime_env,
-                max_concurrency=8,
-            ).remote()
+        if self._coordinator:
             coordinator[0] = self._coordinator.start.remote(len(self._slots))
         self.addresses = self._each("a worker's start", "start", lambda _: (self.secret,))
         return self._gather("the coordination service", coordinator).get(0)
@@ -137,7 +176,9 @@ class Gang:
         device_ids = [device_id for _, device_id, _, _ in joined]
         kinds = [target.device_kind for *_, target in joined]
         self._preflight.check_devices(self._ask, self._slots, device_ids, kinds)
-        self._each("listening", "listen", lambda rank: (self.number, rank, device_ids))
+        self._each(
+            "listening", "listen", lambda rank: (self.number, rank, device_ids, self.addresses)
+        )
         notes = self._preflight.notes()
         for rank, (pid, _, device, target) in enumerate(joined):
             slot = self._slots[rank]
@@ -214,6 +255,22 @@ class Gang:
                 with contextlib.suppress(ray.exceptions.RayError):
                     answers[rank] = ray.get(call)
         return answers
+
+    @property
+    def slots(self) -> Sequence[Slot]:
+        """By rank."""
+        return self._slots
+
+    def gpu_ids(self) -> dict[int, str]:
+        """The GPU that Ray gave each rank."""
+        found = self._each("naming the GPU", "gpu_ids", lambda _: ())
+        return {rank: ",".join(ids) for rank, ids in enumerate(found)}
+
+    def discard(self) -> None:
+        """Stops a gang that no stream has taken over."""
+        self.stop()
+        for connection in self.connections:
+            connection.close()
 
     def stop(self) -> None:
         if self._session.connected:

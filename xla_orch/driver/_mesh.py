@@ -12,8 +12,11 @@ from xla_orch import _jax
 from xla_orch._errors import ConfigError
 from xla_orch.driver import _fetch, _functions, _load, _put, _safetensors
 from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._feed import Feed
 from xla_orch.driver._jit import Jitted
 from xla_orch.driver._leaves import check_live, leaf_namer, per_leaf
+from xla_orch.driver._subject import asks_for_plan
+from xla_orch.driver._transfer import Options
 from xla_orch.frontends._types import MeshView, array_spec, placed
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec
 from xla_orch.protocol._programs import Program
@@ -44,22 +47,64 @@ class Mesh(MeshView):
         """As `jax.jit`, on this mesh. A sharding is a PartitionSpec or is on `mesh.abstract`.
 
         `trace` says where the function is traced: "driver", "worker", or under "auto" in the
-        driver unless lowering it needs the real devices.
+        driver unless lowering it needs the real devices. With "auto" in `in_shardings`, the
+        planner chooses: see docs/autosharding.md for `memory_limit`, `measure` and `plan`.
         """
         for option in ("device", "backend"):
             if options.get(option) is not None:
                 raise ConfigError(f"mesh.jit takes no {option}, since the mesh says where it runs")
         if fn is None:
             return functools.partial(self.jit, trace=trace, **options)
+        if asks_for_plan(options):
+            from xla_orch.driver._auto import AutoJitted  # late, since it loads SciPy
+
+            return AutoJitted(self, fn, options, trace)
         return Jitted(self, fn, options, trace)
 
-    def put(self, tree: Any, specs: Any = None, dtype: Any = None, donate: bool = False) -> Any:
-        """Copies a tree's leaves to this mesh, and returns handles at once.
+    def put(
+        self,
+        tree: Any,
+        specs: Any = None,
+        dtype: Any = None,
+        donate: bool = False,
+        *,
+        streams: int | None = None,
+        collectives: bool | None = None,
+        into: Any = None,
+        pages: Any = None,
+        axis: int = 0,
+    ) -> Any:
+        """Copies a tree's leaves to this mesh, and returns handles at once. See docs/data.md.
 
         `specs` and `dtype` are one for all leaves, or a prefix of the tree. By default a host
-        value is replicated. With `donate`, the `xo.Array`s among the leaves are given up.
+        value is replicated, and an `xo.Array` of any mesh keeps its spec. With `donate`, the
+        `xo.Array`s among the leaves are given up. They travel by device `collectives` or over
+        `streams` connections between each two workers.
+
+        With `into`, the leaves are written in place into its slots `pages` along `axis`. It is
+        donated, and its successor is returned.
         """
-        return _put.put(self, tree, specs, dtype, donate)
+        options = Options(streams, collectives)
+        if into is None and pages is None and axis == 0:
+            return _put.put(self, tree, specs, dtype, donate, options)
+        if specs is not None or dtype is not None:
+            raise ConfigError("pages take the sharding and dtype of `into`, so give neither")
+        return _put.put_pages(self, tree, into, pages, axis, donate, options)
+
+    def feed(
+        self,
+        make_iterator: Callable[[Any], Any],
+        specs: Any,
+        *,
+        start: int = 0,
+        prefetch: int = 2,
+    ) -> Feed:
+        """An iterator over batches that the workers load, each `prefetch` batches ahead.
+
+        `make_iterator(shard)` runs on workers, and gives any iterable over part `shard.index` of
+        `shard.count` of each batch, from step `shard.start` on. See docs/data.md.
+        """
+        return Feed(self, make_iterator, specs, start, prefetch)
 
     def make_array(self, like: Any, specs: Any, fn: Callable[[Any, Any], Any]) -> Any:
         """Has each worker make its own shards, so that they never pass through the driver.

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from xla_orch import _jax
-from xla_orch._errors import ConfigError
 from xla_orch.driver._array import Array
 from xla_orch.driver._call import Call
-from xla_orch.driver._leaves import check_on, host_signature, host_spec
+from xla_orch.driver._leaves import check_on, host_signature
+from xla_orch.frontends._host import host_spec
 from xla_orch.frontends._types import jax_sharding, shape_dtype_struct
 from xla_orch.protocol._arrays import ArraySpec
 from xla_orch.protocol._programs import Program

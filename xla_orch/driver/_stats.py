@@ -13,7 +13,7 @@ _NONE = Timing(0, 0.0, {}, {})
 
 
 class Span(NamedTuple):
-    """A stretch of one worker's time. `kind` is "execute", "compile", "load" or "run"."""
+    """A stretch of a worker's time. `kind`: "execute", "compile", "load", "run" or "transfer"."""
 
     rank: int
     name: str
@@ -110,6 +110,10 @@ class Stats:
     load_failures: int = 0  # and those whose binary did not load, or once crashed a worker
     messages: int = 0  # in both directions, without those that gather these figures
     live_arrays: int = 0  # summed over the workers, so an array counts once for each of its ranks
+    sent_bytes: int = 0  # over direct connections between workers
+    to_host_seconds: float = 0.0  # these three are the parts of transfers, summed over the workers
+    network_seconds: float = 0.0
+    to_device_seconds: float = 0.0
     programs: Mapping[str, ProgramStats] = dataclasses.field(default_factory=dict)
 
     @property
@@ -137,7 +141,11 @@ def gather(reports: Mapping[int, Report]) -> Stats:
         for name, timing in report.programs.items():
             if timing.calls:
                 timings.setdefault(name, {})[rank] = timing
+    moved: collections.Counter[str] = collections.Counter()
+    for report in reports.values():
+        moved.update(report.moved)
     return Stats(
+        **moved,  # type: ignore[arg-type]
         compiles=sum(report.compiles for report in reports.values()),
         compile_seconds=sum(report.compile_seconds for report in reports.values()),
         live_arrays=sum(report.live_arrays for report in reports.values()),

@@ -14,6 +14,7 @@ from typing import Any
 from xla_orch._errors import Error
 from xla_orch.driver._blame import Blame, Member, Sites
 from xla_orch.driver._inbox import Inbox, Request, faults_of
+from xla_orch.driver._journal import Journal
 from xla_orch.driver._link import Group, Link
 from xla_orch.driver._outbox import Outbox
 from xla_orch.protocol._wire import encode
@@ -40,6 +41,7 @@ class Stream:
         self.inbox = Inbox(self.links, self.blame, on_failure)
         self.order = self.outbox.order
         self.reported = False  # whether the user has been given the gang's failure
+        self.journal: Journal | None = None  # of a cluster that recovers
         self._next = 1
         self._groups: dict[tuple[int, ...], Group] = {}
 
@@ -60,12 +62,17 @@ class Stream:
         for link in group.links:
             if link.spent >= link.limit:
                 self._await_credit(group, timeout)
+        if self.journal is not None and self.journal.full:
+            self._await_credit(group, timeout)
         if self.inbox.failure:
             raise self._told(self.inbox.failure)
 
     def _await_credit(self, group: Group, timeout: float | None) -> None:
         def granted() -> bool:
-            return bool(self.inbox.failure) or all(link.spent < link.limit for link in group.links)
+            room = self.journal is None or not self.journal.full
+            return bool(self.inbox.failure) or (
+                room and all(link.spent < link.limit for link in group.links)
+            )
 
         self.outbox.flush()
         if not self.inbox.wait(granted, timeout):
@@ -80,6 +87,8 @@ class Stream:
     def send(self, group: Group, instruction: Instruction, urgent: bool = False) -> None:
         frees = group.frees()
         frame, cost = encode(self.gang, (frees, instruction))
+        if self.journal is not None:
+            self.journal.record(group.ranks, frees, instruction, frame)
         self.outbox.post(group, repeat(frame), urgent)
         for link in group.links:
             link.spent += cost
@@ -92,11 +101,40 @@ class Stream:
         """Sends each of the group's ranks its own form of one instruction."""
         frees = group.frees()
         encoded = [encode(self.gang, (frees, instruction)) for instruction in instructions]
+        if self.journal is not None:
+            pieces = [piece for frame, _ in encoded for piece in frame]
+            self.journal.record(group.ranks, frees, list(instructions), pieces)
         self.outbox.post(group, [frame for frame, _ in encoded], urgent)
         for link, (_, cost) in zip(group.links, encoded, strict=True):
             link.spent += cost
         if frees:
             group.settle(len(frees))
+
+    def reconnect(
+        self, gang: int, members: Sequence[Member], connections: Sequence[socket.socket]
+    ) -> None:
+        """Turns to a new gang. The caller holds `order`, and has paused the inbox."""
+        self.gang, self.members = gang, members
+        for link, connection in zip(self.links, connections, strict=True):
+            link.socket.close()
+            link.connect(connection, gang)
+
+    def resend(self, ranks: Sequence[int], frees: Any, instruction: Instruction) -> None:
+        """Queues part of a replay, which waits for no credit. The caller holds `order`."""
+        frame, cost = encode(self.gang, (frees, instruction))
+        for rank in ranks:
+            self.links[rank].box += frame
+            self.links[rank].spent += cost
+
+    def secure(self, seq: int) -> None:
+        """Waits until no recovery would repeat an instruction, which might then give other data."""
+        if (journal := self.journal) is not None:
+            with self.order:
+                journal.needed = max(journal.needed, seq)
+            journal.wake()
+            self.inbox.wait(lambda: journal.base > seq or bool(self.inbox.failure))
+            if self.inbox.failure:
+                raise self._told(self.inbox.failure)
 
     def submit(
         self,
@@ -154,6 +192,9 @@ class Stream:
         """As `replies`, for a user's wait: earlier failures on those ranks surface here, once."""
         self.wait(request, timeout)
         faults = faults_of(request)
+        for fault in faults:  # a transfer may have brought it from another mesh
+            if fault in (unreported := self.links[fault.rank].unreported):
+                unreported.remove(fault)
         for rank in request.replies:
             if unreported := self.links[rank].unreported:
                 earlier = [fault for fault in unreported if fault.seq < request.seq]
@@ -165,8 +206,9 @@ class Stream:
 
     def unasked(self) -> Error:
         """The failure that a wait would have raised, had the workers not been busy."""
-        if self.blame.since is not None:
-            self.inbox.wait(lambda: self.inbox.failure is not None)
+        blame = self.blame
+        if blame.since is not None:
+            self.inbox.wait(lambda: self.inbox.failure is not None or blame.rescued)
         if self.inbox.failure:
             return self._told(self.inbox.failure)
         return self.blame.error(fault for link in self.links for fault in link.unreported)

@@ -12,9 +12,10 @@ from xla_orch import _jax
 from xla_orch._errors import ConfigError, ProgramError
 from xla_orch.driver._array import CLOSED_OVER, Array
 from xla_orch.driver._call import check_placement
-from xla_orch.driver._leaves import check_on, host_spec, per_leaf
+from xla_orch.driver._leaves import check_on, per_leaf
 from xla_orch.driver._stages import Lowered, Source
 from xla_orch.frontends import _lower, _pickling
+from xla_orch.frontends._host import host_spec
 from xla_orch.frontends._types import array_spec, placed
 from xla_orch.protocol._arrays import ArraySpec, axes_of
 

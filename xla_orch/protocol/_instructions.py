@@ -21,6 +21,11 @@ RESUME = "resume"  # lets a rank go on after its RUN or MAKE failed and every ra
 TRACE = "trace"  # MeshSpec, pickled (fn, options, args, kwargs) -> (Program, pickled outputs)
 COMPILE = "compile"  # MeshSpec, Program, callbacks, whether to send the data -> Binary
 LOAD = "load"  # program id, MeshSpec, Program, Binary, callbacks, id of a COMPILE -> None
+PLAN = "plan"  # Reshard, which the ranks of both meshes keep under the id seq
+TRANSFER = "transfer"  # id of a PLAN, array ids, whether to drop those afterwards
+FEED = "feed"  # MeshSpec, that of the ranks that load, pickled (fn, flags); kept under the id seq
+PEEK = "peek"  # id of a FEED, first step not yet taken, step -> Preview or None, from loaders only
+BATCH = "batch"  # id of a FEED, step, (ArraySpec, ...), each loader's Preview.mark
 STATS = "stats"  # whether to drain the timeline -> Report
 
 REPLY = 0  # value: the result, or a Fault
@@ -64,6 +69,7 @@ class Report(NamedTuple):
     live_arrays: int
     programs: dict[str, Timing]
     spans: list[tuple[str, str, float, float]]  # name, kind, start since the epoch, seconds
+    moved: dict[str, float]  # the totals of transfers, by their names in Stats
 
 
 class Health(NamedTuple):

@@ -1,0 +1,93 @@
+"""Authenticated connections to the gang's other workers, opened when first used.
+
+A connection goes one way, and each of its ends has a thread that does jobs in the order they were
+given. Only the interpreter gives jobs, so both ends follow the order of the instructions. A sender
+that waits for a busy receiver blocks that one thread and nothing else.
+"""
+
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from xla_orch.protocol import _handshake
+
+Job = Callable[[socket.socket], Any]
+_Jobs = queue.SimpleQueue[tuple[Job, Future[Any]]]
+
+_HELLO = struct.Struct("<III")  # gang, rank, stream
+
+
+class Peers:
+    def __init__(
+        self,
+        listener: _handshake.Listener,
+        secret: bytes,
+        gang: int,
+        rank: int,
+        addresses: Sequence[tuple[str, int]],
+    ) -> None:
+        self.hosts = [host for host, _ in addresses]
+        self._addresses = addresses
+        self._secret = secret
+        self._gang = gang
+        self._rank = rank
+        self._outgoing: dict[tuple[int, int], _Jobs] = {}
+        self._incoming: dict[tuple[int, int], _Jobs] = {}
+        listener.handlers[_handshake.PEER] = self._accept
+
+    def send(self, peer: int, stream: int, job: Job) -> Future[Any]:
+        if (jobs := self._outgoing.get((peer, stream))) is None:
+            jobs = self._outgoing[peer, stream] = queue.SimpleQueue()
+            threading.Thread(
+                target=self._dial, args=(peer, stream, jobs), name="xla_orch-sender", daemon=True
+            ).start()
+        return _give(jobs, job)
+
+    def receive(self, peer: int, stream: int, job: Job) -> Future[Any]:
+        return _give(self._incoming.setdefault((peer, stream), queue.SimpleQueue()), job)
+
+    def _dial(self, peer: int, stream: int, jobs: _Jobs) -> None:
+        host, port = self._addresses[peer]
+        try:
+            connection = _handshake.connect((host, port), self._secret, _handshake.PEER)
+            connection.sendall(_HELLO.pack(self._gang, self._rank, stream))
+        except OSError as error:
+            problem = ConnectionError(f"rank {peer} cannot be reached at {host}:{port} ({error})")
+            while True:
+                jobs.get()[1].set_exception(problem)
+        _work(connection, peer, jobs)
+
+    def _accept(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                gang, peer, stream = _HELLO.unpack(connection.recv(_HELLO.size, socket.MSG_WAITALL))
+            except (OSError, struct.error):
+                return  # its sender reports it, or has died
+            if gang == self._gang:
+                _work(
+                    connection, peer, self._incoming.setdefault((peer, stream), queue.SimpleQueue())
+                )
+
+
+def _give(jobs: _Jobs, job: Job) -> Future[Any]:
+    done: Future[Any] = Future()
+    jobs.put((job, done))
+    return done
+
+
+def _work(connection: socket.socket, peer: int, jobs: _Jobs) -> None:
+    while True:
+        job, done = jobs.get()
+        try:
+            result = job(connection)
+        except Exception as error:
+            connection.close()  # whatever followed half a job would land in the wrong place
+            broke = ConnectionError(f"the connection with rank {peer} broke ({error})")
+            done.set_exception(broke if isinstance(error, OSError) else error)
+        else:
+            del job  # it holds shards
+            done.set_result(result)
