@@ -10,7 +10,7 @@ from xla_orch import _jax
 from xla_orch.actors._programs import Loaded
 from xla_orch.actors._state import Instruction, State
 from xla_orch.frontends import _pickling
-from xla_orch.frontends._build import build
+from xla_orch.frontends._constants import build_lean, unpack
 from xla_orch.protocol import _wire
 from xla_orch.protocol._programs import Settings
 
@@ -35,14 +35,29 @@ class Compiler:
                 program = replace(program, module=state.objects[callbacks].program.module)
             with state.timings.span(program.name, "compile"):
                 functions = self._callbacks(callbacks)
-                executable, binary = build(program, mesh, state.device.devices(mesh), functions)
+                devices = state.device.devices(mesh)
+                executable, binary, constants = build_lean(program, mesh, devices, functions)
         except BaseException as error:
             state.reply(seq, state.fault(instruction, f"compiling {program.name!r}", error))
             return
         state.timings.count_compile(time.perf_counter() - start)
-        state.objects[seq] = (executable, functions)
+        state.objects[seq] = (executable, functions, constants)
         data = _wire.blob(binary.data) if send_data and binary.data else None
         state.reply(seq, replace(binary, data=data))
+
+    def rebuild(self, instruction: Instruction) -> None:
+        """Has what a lost worker's COMPILE made, and before the next instruction needs it."""
+        _, seq, _, mesh, _, callbacks, _, binary = instruction
+        state = self._state
+        try:
+            functions, (code, constants) = self._callbacks(callbacks), unpack(binary)
+            devices = state.device.devices(mesh)
+            executable = _jax.load_binary(code, binary.options, devices, functions)
+        except Exception:  # there is no binary, or this back end cannot load one
+            self._compile((*instruction[:6], False))
+            return
+        state.objects[seq] = (executable, functions, constants)
+        state.reply(seq, None)
 
     def load(self, instruction: Instruction) -> None:
         _, seq, _, program_id, mesh, program, binary, callbacks, compiled = instruction
@@ -50,14 +65,17 @@ class Compiler:
         try:
             with state.timings.span(program.name, "load"):
                 if compiled is not None:
-                    executable, functions = state.objects[compiled]
+                    executable, functions, constants = state.objects[compiled]
                 else:
                     functions = self._callbacks(callbacks)
                     devices = state.device.devices(mesh)
                     with state.trial(program_id):
-                        executable = _jax.load_binary(
-                            _take(binary.data), binary.options, devices, functions
-                        )
+                        code, constants = unpack(binary)
+                        executable = _jax.load_binary(code, binary.options, devices, functions)
+                if constants:
+                    pairs = zip(binary.constants, constants, strict=True)
+                    arrays = [state.device.putter(array, mesh)(data) for array, data in pairs]
+                    executable = _WithConstants(executable, arrays)
                 loaded = Loaded(state, executable, program, binary, mesh)
                 loaded.callbacks = functions
                 # A missing library shows only when the program runs. A callback may itself exit.
@@ -91,9 +109,15 @@ class Compiler:
         return hosted
 
 
-def _take(data: bytes | memoryview) -> bytes:
-    """XLA wants `bytes`. The received buffer is freed here, before XLA makes copies of its own."""
-    if isinstance(data, bytes):
-        return data
-    with data:
-        return bytes(data)
+class _WithConstants:
+    """An executable, with the constants that were lifted out of it on this device."""
+
+    def __init__(self, executable: Any, constants: list[Any]) -> None:
+        self._executable = executable
+        self._constants = constants
+
+    def execute_sharded(self, inputs: list[Any], *options: Any) -> Any:
+        return self._executable.execute_sharded(inputs + self._constants, *options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)

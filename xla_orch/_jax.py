@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import io
 import json
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -194,6 +196,46 @@ def replicate(data: bytes, mesh: AbstractMesh, inputs: list[int], outputs: list[
     return module_bytes(module)
 
 
+_LIFTED = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2
+    bfloat16 float16 float32 float64 complex64 complex128"""
+
+
+def lift_constants(data: bytes, at_least: int) -> tuple[bytes, list[np.ndarray]]:
+    """Turns `main`'s constants of `at_least` bytes into its last arguments. Gives their values."""
+    module, values = parse_module(data), []
+
+    def constants(parent: Any) -> Iterator[Any]:
+        for region in parent.regions:
+            for view in [view for block in region for view in block]:
+                if view.operation.name == "stablehlo.constant":
+                    yield view.operation
+                elif view.operation.name in ("stablehlo.while", "stablehlo.case"):
+                    yield from constants(view)  # other regions cannot see an argument
+
+    with module.context, ir.Location.unknown():
+        dtypes = {mlir.dtype_to_ir_type(dtype): dtype for dtype in map(np.dtype, _LIFTED.split())}
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        for constant in list(constants(main)):
+            kind = constant.result.type
+            dtype = dtypes.get(getattr(kind, "element_type", None))
+            if dtype is None or (size := math.prod(kind.shape) * dtype.itemsize) < at_least:
+                continue
+            # MLIR offers no buffer of bfloat16 and its kin, but prints any large array in hex.
+            digits = re.search(r'dense<"0x(\w+)"', constant.get_asm(use_local_scope=True))
+            if digits and len(raw := bytes.fromhex(digits[1])) == size:
+                values.append(np.ndarray(kind.shape, dtype, raw))
+                argument = main.entry_block.add_argument(kind, constant.location)
+                constant.result.replace_all_uses_with(argument)
+                constant.erase()
+        kinds = [argument.type for argument in main.entry_block.arguments]
+        signature = ir.FunctionType.get(kinds, main.type.results)
+        main.attributes["function_type"] = ir.TypeAttr.get(signature)
+        if "arg_attrs" in main.attributes:
+            blank = [ir.DictAttr.get({})] * len(values)
+            main.attributes["arg_attrs"] = ir.ArrayAttr.get([*main.attributes["arg_attrs"], *blank])
+        return module_bytes(module), values
+
+
 def pytree_registration(cls: type) -> tuple[Any, Any] | None:
     """The functions that flatten and unflatten a class, if it is a registered pytree node."""
     entry = tree_util._registry.get(cls)
@@ -281,6 +323,11 @@ def shard_putter(
     aval, devices = _sharded_aval(shape, dtype, weak, sharding), [device]
     put = xla_client.batched_device_put
     return lambda shard: put(aval, sharding, [shard], devices, True, enable_x64=True)
+
+
+def array_layout(array: Any) -> Any:
+    """The layout of this process's shard, as `special_layout` takes it."""
+    return local_shard(array)._pjrt_layout  # type: ignore[attr-defined]
 
 
 def local_shard(array: Any) -> jax.Array:

@@ -190,7 +190,7 @@ def test_a_back_end_that_cannot_share_binaries(cluster, later_run, entries, on_w
         raise RuntimeError("Deserializing is not supported")
 
     if verb == "serialize":
-        on_workers("xla_orch.actors._compile", "build", without_data)
+        on_workers("xla_orch.frontends._constants", "build", without_data)
     else:
         on_workers("xla_orch._jax", "load_binary", lambda original: refuse)
     with one_warning(f"cannot {verb}"):
@@ -307,7 +307,7 @@ def test_distinct_programs_compile_side_by_side(cluster, later_run, on_workers, 
 
         return replacement
 
-    on_workers("xla_orch.actors._compile", "build", only_together)
+    on_workers("xla_orch.frontends._constants", "build", only_together)
     mesh, before = cluster.mesh({"x": 4}), cluster.stats()
     functions = [mesh.jit(fn) for fn in (jnp.sin, jnp.cos, jnp.tanh, jnp.sin)]
     with ThreadPoolExecutor(4) as pool:
@@ -360,3 +360,34 @@ def test_a_worker_frees_the_received_binary_before_xla_copies_it(cluster, later_
     assert float(mesh.jit(lambda i: jnp.asarray(table)[i])(5)) == table[5]
     _, (held, peak) = mesh.run(trace_memory, False)
     assert held < 1.1 and peak < 2.1
+
+
+@pytest.mark.core
+def test_large_constants_travel_beside_the_executable(cluster, later_run, entries):
+    rng = np.random.default_rng(0)
+    table = rng.integers(0, 9, (4200, 1024)).astype(np.float32)
+    others = [
+        rng.integers(0, 2, 70_001).astype(dtype)
+        for dtype in (np.int8, np.uint16, bool, np.float16, jnp.bfloat16, np.complex64, jnp.int4)
+    ]
+
+    def look_up(rows, unused):
+        def add(i, total):
+            return total + sum(jnp.asarray(o)[rows + i].real.astype(np.float32) for o in others)
+
+        split = jax.lax.with_sharding_constraint(jnp.asarray(table), P("x"))
+        return split[rows] + jax.lax.fori_loop(0, 3, add, jnp.zeros(8))[:, None], split
+
+    mesh, rows = cluster.mesh({"x": 4}), np.arange(8, dtype=np.int32) * 500
+    sums = sum(o[rows + i].real.astype(np.float32) for o in others for i in range(3))
+    for compiles in (1, 0):
+        later_run()
+        before = cluster.stats()
+        compiled = mesh.jit(look_up, in_shardings=P("x")).lower(rows, X).compile()
+        for _ in range(2):
+            found, whole = xo.get(compiled(rows, X))
+            np.testing.assert_array_equal(found, table[rows] + sums[:, None])
+            np.testing.assert_array_equal(whole, table)
+        assert (cluster.stats() - before).compiles == compiles
+        assert table.shape in [array.shape for array in compiled._executable.binary.constants]
+    assert table.nbytes < entries()[0].stat().st_size < 1.1 * table.nbytes

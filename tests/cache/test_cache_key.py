@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import jax
 import pytest
 
 from xla_orch.cache._explain import explain
 from xla_orch.cache._key import make_key
+from xla_orch.cache._target import describe
 from xla_orch.protocol._arrays import ArraySpec, Sharding
 
 pytestmark = pytest.mark.core
@@ -108,3 +110,16 @@ def test_a_miss_is_explained_by_the_nearest_entry_of_that_name(sample):
     assert explain(key, [far, near]) == "device changed from [cpu: other] to [cpu: cpu]"
     assert "first sight" in explain(key, [replace(near, name="another")])
     assert "compiled before" in explain(key, [far, key])
+
+
+def test_a_device_is_described_from_its_process(monkeypatch, tmp_path):
+    device = jax.devices("cpu")[0]
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--only_on_tpu")
+    monkeypatch.setenv("XLA_FLAGS", "--a=1 --b='two words'")
+    target = describe(device)
+    assert target.xla_flags == ("--a=1", "--b=two words")
+    assert dict(target.versions)["jaxlib"] == jax.lib.__version__
+    assert target.cpu_features and "hypervisor" not in target.cpu_features
+    (tmp_path / "flags").write_text("--c=3\n--d")
+    monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags"))
+    assert describe(device).xla_flags == ("--c=3", "--d")

@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 from xla_orch.cache._key import FORMAT, Key
-from xla_orch.protocol._arrays import Sharding
+from xla_orch.protocol._arrays import ArraySpec, Sharding
 from xla_orch.protocol._programs import Binary
 
 _MAGIC = b"xla_orch"
@@ -34,6 +34,7 @@ def encode(key: Key, binary: Binary) -> list[Buffer]:
             "arguments": key.arguments,
             "inputs": binary.inputs,
             "outputs": binary.outputs,
+            "constants": [(a.shape, a.dtype, a.sharding) for a in binary.constants],
             "memory": binary.memory,
             "cost": binary.cost,
             "options_size": len(binary.options),
@@ -63,6 +64,10 @@ def decode(entry: Buffer, digest: str) -> Binary:
         outputs=tuple(Sharding(*fields) for fields in _tuples(header["outputs"])),
         memory=header["memory"],
         cost=header["cost"],
+        constants=tuple(
+            ArraySpec(shape, dtype, sharding=Sharding(*sharding))
+            for shape, dtype, sharding in _tuples(header.get("constants", []))
+        ),
     )
 
 

@@ -26,7 +26,7 @@ from xla_orch.driver._compile_log import Compilation, CompileLog
 from xla_orch.driver._mesh import Mesh
 from xla_orch.driver._stats import Stats
 from xla_orch.frontends import _lower
-from xla_orch.frontends._build import build
+from xla_orch.frontends._constants import build_lean
 from xla_orch.frontends._types import MeshView, axis_types
 from xla_orch.placement import _coords
 from xla_orch.placement._tpu import Topology
@@ -104,7 +104,7 @@ class OfflineCluster:
         reason = self._log.miss(key, damage and f"its cache entry was damaged: {damage}")
         start, devices = time.perf_counter(), [self._devices[rank] for rank in spec.ranks]
         try:
-            _, binary = build(program, spec, devices, callbacks)
+            _, binary, _ = build_lean(program, spec, devices, callbacks)
         except jax.errors.JaxRuntimeError as error:
             message = f"compiling {program.name!r} for {self.topology} failed: {error}"
             raise ProgramError(message) from None
@@ -149,6 +149,11 @@ class _OfflineMesh(Mesh):
         )
 
 
+def device_count(cluster: Any) -> int:
+    """Of a real cluster or an offline one."""
+    return cluster.devices if isinstance(cluster, OfflineCluster) else len(cluster.workers)
+
+
 def bytes_needed(memory: Mapping[str, int]) -> int:
     """A program's room on one device by XLA's analysis. A donated argument counts once."""
     kinds = ("argument", "output", "temp", "generated_code")
@@ -183,6 +188,8 @@ def _libtpu_variables() -> dict[str, str]:
         "LIBTPU_INIT_ARGS": flags,
         "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # or a lock file admits one process to a machine
+        # Ray would show the logs in libtpu's usual folder in every later run on this machine.
+        "TPU_LOG_DIR": os.environ.get("TPU_LOG_DIR", "disabled"),
         # With these, libtpu asks no metadata server. The slice's shape does not come from them.
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",

@@ -39,6 +39,7 @@ class Binary:
     outputs: tuple[Sharding, ...]
     memory: dict[str, int]  # XLA's memory analysis, for one device
     cost: dict[str, float]  # XLA's cost analysis
+    constants: tuple[ArraySpec, ...] = ()  # arguments after the inputs, which `data` begins with
 
 
 @dataclass(frozen=True)
