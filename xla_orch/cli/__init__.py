@@ -14,6 +14,7 @@ _COMMANDS: dict[str, str] = {
     "compare": "_compare:compare",
     "doctor": "_doctor:doctor",
     "init": "_init:init",
+    "plan": "_plan:plan",
     "report": "_report:report",
     "run": "_run:run",
     "schema": "_run:schema",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from xla_orch._errors import ConfigError
-from xla_orch.driver._offline import OfflineCluster
+from xla_orch.driver._offline import OfflineCluster, device_count
 from xla_orch.experiments._config import Case
 from xla_orch.experiments._meshes import lay_out
 from xla_orch.experiments._run import Run
@@ -25,12 +25,13 @@ def offline_programs(cluster: OfflineCluster, case: Case) -> Iterator[tuple[Run,
             f"There is no programs(run) beside {case.settings.entry}. Write one that returns "
             "{name: (mesh.jit function, tuple of abstract arguments)}."
         )
-    main, named = lay_out(case.settings, cluster.devices)
+    devices = device_count(cluster)
+    main, named = lay_out(case.settings, devices)
     with tempfile.TemporaryDirectory() as folder:
         run = Run(
             cluster=cluster,  # type: ignore[arg-type]
-            mesh=main.on(cluster, cluster.devices),
-            meshes={name: m.on(cluster, cluster.devices) for name, m in named.items()},
+            mesh=main.on(cluster, devices),
+            meshes={name: m.on(cluster, devices) for name, m in named.items()},
             params=copy.deepcopy(case.params),
             folder=Path(folder),
             metrics=None,  # type: ignore[arg-type]

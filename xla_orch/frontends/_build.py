@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from xla_orch import _jax
 from xla_orch._errors import ProgramError
+from xla_orch.frontends._collectives import count_collectives
 from xla_orch.frontends._types import axis_types, plain_layout
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding, Spec, canonical, shard_shape
 from xla_orch.protocol._programs import Binary, Program
@@ -43,7 +44,7 @@ def build(
         data = executable.serialize()
     except Exception:  # each back end refuses in its own way
         data = None
-    memory, cost = _memory(executable), _cost(executable)
+    memory, cost = _memory(executable), _cost(executable) | _collectives(executable, len(devices))
     return executable, Binary(data, options.SerializeAsString(), inputs, outputs, memory, cost)
 
 
@@ -131,6 +132,14 @@ def _memory(executable: Any) -> dict[str, int]:
     except Exception:
         return {}
     return {name: getattr(figures, name) for name in dir(figures) if name.endswith("_in_bytes")}
+
+
+def _collectives(executable: Any, devices: int) -> dict[str, float]:
+    try:
+        text = executable.hlo_modules()[0].to_string() if devices > 1 else ""
+        return count_collectives(text, devices)
+    except Exception:  # a figure is not worth a failed compile
+        return {}
 
 
 def _cost(executable: Any) -> dict[str, float]:

@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -16,12 +15,13 @@ from pydantic import (
     model_validator,
 )
 
+from xla_orch.workloads._planned import Planned
 from xla_orch.workloads.gpt._data import load_corpus
 
 Weight = Literal["embed", "position", "qkv", "out", "up", "down", "head"]
 
 
-class Params(BaseModel):
+class Params(Planned):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
@@ -40,7 +40,7 @@ class Params(BaseModel):
 
     fsdp: bool = False
     """Also splits weights and optimiser state over the batch's axes."""
-    specs: dict[Weight, list[str | list[str] | None]] = {}
+    specs: dict[Weight, list[str | list[str] | None]] = Field(default_factory=dict)
     """Partition specs that replace the built-in ones."""
 
     text: str | None = None
@@ -66,6 +66,10 @@ class Params(BaseModel):
     def _divides(self, info: ValidationInfo) -> "Params":
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.shardings is not None:
+            if self.fsdp or self.specs:
+                raise ValueError("fsdp and specs are hand-written shardings. Leave them out.")
+            return self
         mesh = (info.context or {}).get("mesh") or {}
         model = mesh.get("model", 1)
         replicas = math.prod(mesh.values()) // model

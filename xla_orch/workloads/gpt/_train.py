@@ -26,12 +26,17 @@ def programs(run: Run) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
     batch = jax.ShapeDtypeStruct((params.batch, params.context + 1), np.int32)
     window = jax.ShapeDtypeStruct((params.context,), np.int32)
     state = jax.eval_shape(model.init, seed)
-    specs, data = state_specs(state, params, axes), batch_spec(axes)
+    data: Any
+    if params.shardings is None:
+        specs, data = state_specs(state, params, axes), batch_spec(axes)
+        options: dict[str, Any] = {"in_shardings": (specs, data), "out_shardings": (specs, P())}
+    else:
+        options = {"in_shardings": "auto", **params.planner_options()}
+    step = jit(model.train_step, donate_argnums=0, **options)
+    if params.shardings is not None:
+        specs, data = step.plan(state, batch).in_shardings[0], "auto"
 
     init = jit(model.init, in_shardings=P(), out_shardings=specs)
-    step = jit(
-        model.train_step, in_shardings=(specs, data), out_shardings=(specs, P()), donate_argnums=0
-    )
     evaluate = jit(model.evaluate, in_shardings=(specs["weights"], data), out_shardings=P())
     named: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
         "init": (init, (seed,)),
@@ -52,11 +57,15 @@ def train(run: Run) -> dict[str, Any]:
     program = {name: function for name, (function, _) in programs(run).items()}
     seed = np.uint32(params.seed)
 
-    state = program["init"](seed)
-    for step in range(1, params.steps + 1):
+    done, state = run.restore(program["init"](seed))
+    if done >= params.steps:
+        raise xo.ConfigError(f"The checkpoint is of step {done}. Set params.steps above that.")
+    for step in range(done + 1, params.steps + 1):
         batch = corpus.batch(params.seed, step, params.batch, params.context)
         state, loss = program["train_step"](state, batch)
         run.log(step, loss=loss)
+        if step < params.steps:  # a resumed case needs a step of its own, for its last loss
+            run.checkpoint(step, state, every=None)
 
     weights = state["weights"]
     held_out = corpus.held_out(_HELD_OUT_BATCHES * params.batch, params.context)

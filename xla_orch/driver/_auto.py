@@ -1,0 +1,258 @@
+"""`mesh.jit(fn, in_shardings="auto")` and `xo.plan`."""
+
+import contextlib
+import contextvars
+import copy
+import itertools
+import math
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+from jax.sharding import PartitionSpec
+
+from xla_orch import _jax
+from xla_orch._errors import ConfigError
+from xla_orch.driver._array import Array
+from xla_orch.driver._jit import Jitted
+from xla_orch.driver._leaves import check_on, host_signature
+from xla_orch.driver._mesh import Mesh
+from xla_orch.driver._offline import OfflineCluster, device_count
+from xla_orch.driver._planning import Decision, decide
+from xla_orch.driver._stages import Lowered
+from xla_orch.driver._subject import Request, Subject, asks_for_plan, without_mesh
+from xla_orch.driver._tracing import Statics, Tracer, with_statics
+from xla_orch.planner._plan import Plan
+from xla_orch.planner._search import DoesNotFit
+from xla_orch.protocol._arrays import Sharding, Spec, canonical
+
+_WORTH_A_WARNING = 1 << 20  # elements
+
+_postponed = contextvars.ContextVar("postponed", default=False)
+
+
+class _PlanningTracer(Tracer):
+    """Lowers a function under its plan, which it makes once for each kind of arguments."""
+
+    def __init__(self, mesh: Mesh, request: Request) -> None:
+        super().__init__(mesh, request.fn, request.options, request.trace)
+        self.request = request
+        self.decisions: dict[Any, Decision] = {}
+        self._state: dict[tuple[str, str], Spec] = {}  # by name and type
+        self._lock = threading.RLock()
+
+    def lower(self, tree: Any, leaves: Sequence[Any], statics: Statics, abstract: bool) -> Lowered:
+        return self.decision(tree, leaves, statics).lower()
+
+    def decision(self, tree: Any, leaves: Sequence[Any], statics: Statics) -> Decision:
+        subject = Subject(self.request, self._mesh, tree, leaves, statics)
+        key = (tuple(subject.arrays), *_context(tree, statics))
+        with self._lock:
+            if key not in self.decisions:
+                decision = self.decisions[key] = self._decide(subject)
+                for leaf in decision.state:
+                    self._state[_identity(subject, leaf)] = decision.specs[leaf]
+            return self.decisions[key]
+
+    def _decide(self, subject: Subject) -> Decision:
+        """State stays where an earlier plan put it, as when the last batch is short, if it can."""
+        settled = copy.copy(subject)
+        settled.arrays = [
+            array._replace(sharding=Sharding(spec))
+            if not array.sharding and (spec := self._state.get(_identity(subject, i))) is not None
+            else array
+            for i, array in enumerate(subject.arrays)
+        ]
+        try:
+            return decide([settled])
+        except DoesNotFit:
+            if settled.arrays == subject.arrays:
+                raise
+        return decide([subject])
+
+
+def _identity(subject: Subject, leaf: int) -> tuple[str, str]:
+    return subject.names[leaf], str(subject.arrays[leaf])
+
+
+def _context(tree: Any, statics: Statics) -> tuple[Any, ...]:
+    typed = tuple((place, type(value), value) for place, value in statics)
+    try:
+        hash(typed)
+    except TypeError as error:
+        raise ValueError(f"Non-hashable static arguments are not supported: {error}") from None
+    return tree, typed, _jax.trace_context()
+
+
+class AutoJitted(Jitted):
+    """A function whose shardings the planner chooses. A call costs what any other does."""
+
+    __module__ = "xla_orch"
+    _tracer: _PlanningTracer
+
+    def __init__(
+        self, mesh: Mesh, fn: Callable[..., Any], options: dict[str, Any], trace: str
+    ) -> None:
+        request = Request.parse(fn, options, trace)
+        super().__init__(mesh, fn, request.options, trace)
+        self._given = options
+        self._tracer = _PlanningTracer(mesh, request)
+        self._calls = {}  # not shared with other wrappers of fn, which may have other plans
+        self._movers: dict[Any, _Mover | None] = {}
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan that a call with such arguments follows. They may be ShapeDtypeStructs."""
+        dynamic, statics = self._split(args, kwargs)
+        if _postponed.get():
+            specs = jax.tree.map(lambda _: PartitionSpec(), dynamic[0])
+            return cast(Plan, types.SimpleNamespace(in_shardings=specs, out_shardings=None))
+        leaves, tree = jax.tree.flatten(dynamic)
+        return self._tracer.decision(tree, leaves, statics).plan
+
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self._tracer.decisions.clear()
+        self._movers.clear()
+
+    def _find(self, key: tuple[Any, ...], leaves: list[Any], statics: Statics) -> Any:
+        tree = key[1]
+        signature = (x._type if type(x) is Array else host_signature(x) for x in leaves)
+        kind = (*signature, *_context(tree, statics))
+        if kind not in self._movers:
+            mover = _Mover(self._tracer.decision(tree, leaves, statics), leaves)
+            self._movers[kind] = mover if mover.places else None
+        if (found := self._movers[kind]) is None:
+            return super()._find(key, leaves, statics)
+
+        def call(moved: list[Any]) -> Any:
+            args, kwargs = with_statics(tree.unflatten(moved), statics)
+            return self(*args, **kwargs)
+
+        return lambda leaves, *_: found.around(call, leaves)
+
+
+class _Mover:
+    """Reshards the arrays that the user left to the planner and that lie otherwise."""
+
+    def __init__(self, decision: Decision, leaves: Sequence[Any]) -> None:
+        subject, specs = decision.subject, decision.specs
+        mesh = subject.mesh
+        self.places = [
+            leaf
+            for leaf in sorted({*subject.automatic} & {*decision.used})
+            if type(leaves[leaf]) is Array
+            and canonical(leaves[leaf]._type.array.spec, mesh._spec)
+            != canonical(specs[leaf], mesh._spec)
+        ]
+        self._wanted = [PartitionSpec(*specs[leaf]) for leaf in self.places]
+        self._subject = subject
+        self._donated = set(decision.donated)
+        self._previous: list[int] = []
+
+    def around(self, call: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
+        subject, moved = self._subject, list(leaves)
+        for leaf in self.places:
+            check_on(subject.mesh, leaves[leaf], f"argument {subject.names[leaf]}")
+        ids = [leaves[leaf]._id for leaf in self.places]
+        for leaf, now, before in zip(self.places, ids, self._previous, strict=False):
+            if now == before and math.prod(leaves[leaf].shape) >= _WORTH_A_WARNING:
+                warnings.warn(
+                    f"{subject.name} reshards {subject.names[leaf]} on every call. Place it once "
+                    "as the function's .plan(...).in_shardings says.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+                break
+        self._previous = ids
+        copies = subject.mesh.put([leaves[leaf] for leaf in self.places], self._wanted)
+        for leaf, array in zip(self.places, copies, strict=True):
+            moved[leaf] = array
+        results = call(moved)
+        for leaf in self._donated.intersection(self.places):
+            leaves[leaf].delete()
+        return results
+
+
+def plan(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    cluster: Any = None,
+    topology: str | None = None,
+    axes: Mapping[str, int] | Sequence[str] = ("data", "model"),
+    **options: Any,
+) -> Plan:
+    """Chooses a mesh's shape and the shardings of `fn(*args)` on it. See docs/autosharding.md.
+
+    Args:
+        args: Arrays, or `jax.ShapeDtypeStruct`s.
+        cluster: A `Cluster` or an `OfflineCluster`, all of whose devices are used.
+        topology: In place of a cluster, a TPU slice such as "v5e:8x8". No hardware is needed.
+        axes: The names of the mesh's axes, of which all but the last split the batch. A mapping
+            to sizes fixes the shape.
+        options: As for `mesh.jit`, with `in_shardings` "auto" by default.
+    """
+    if (cluster is None) == (topology is None):
+        raise ConfigError('xo.plan needs either cluster=... or a topology such as "v5e:4x4".')
+    if topology is not None:
+        with OfflineCluster(topology) as offline:
+            return plan(fn, *args, cluster=offline, axes=axes, **options)
+    if not hasattr(cluster, "mesh"):
+        raise ConfigError(f"cluster must be a Cluster or an OfflineCluster, not {cluster!r}")
+    options.setdefault("in_shardings", "auto")
+    if not asks_for_plan(options):
+        raise ConfigError('in_shardings leaves nothing to plan. Put "auto" somewhere in it.')
+    meshes = [cluster.mesh(shape) for shape in mesh_shapes(axes, cluster)]
+    return plan_among([(mesh.jit(fn, **options), args) for mesh in meshes])
+
+
+def plan_among(programs: Sequence[tuple[AutoJitted, Sequence[Any]]]) -> Plan:
+    """The best plan for one function, given on meshes of several shapes with its arguments."""
+    subjects, misfits = [], []
+    for jitted, args in programs:
+        dynamic, statics = jitted._split(tuple(args), {})
+        leaves, tree = jax.tree.flatten(dynamic)
+        request, like = jitted._tracer.request, list(map(without_mesh, leaves))
+        try:
+            subjects.append(Subject(request, jitted._mesh, tree, like, statics))
+        except ConfigError as error:  # a given spec does not divide on this shape
+            misfits.append(error)
+    if not subjects:
+        raise misfits[0]
+    return decide(subjects).plan
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """Has `.plan` search nothing, while a workload names its programs for a mesh on trial."""
+    token = _postponed.set(True)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+
+
+def replanned(jitted: Jitted, options: Mapping[str, Any]) -> AutoJitted:
+    """A function with more options for the planner, and all left to it unless some already is."""
+    if isinstance(jitted, AutoJitted):
+        given = {**jitted._given, "plan": None}
+    else:
+        given = {**jitted._options, "in_shardings": "auto", "out_shardings": None}
+    return AutoJitted(jitted._mesh, jitted._fn, {**given, **options}, jitted._tracer._where)
+
+
+def mesh_shapes(axes: Mapping[str, int] | Sequence[str], cluster: Any) -> Iterator[dict[str, int]]:
+    """Each way to lay a cluster's devices over these axes, the widest first axis first."""
+    if isinstance(axes, Mapping):
+        yield dict(axes)
+        return
+    if isinstance(axes, str) or not axes or len(set(axes)) < len(axes):
+        raise ConfigError(f"axes must be different names, such as ('data', 'model'), not {axes!r}")
+    devices = device_count(cluster)
+    divisors = [size for size in range(devices, 0, -1) if devices % size == 0]
+    for sizes in itertools.product(divisors, repeat=len(axes)):
+        if math.prod(sizes) == devices:
+            yield dict(zip(axes, sizes, strict=True))

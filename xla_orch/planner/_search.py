@@ -1,0 +1,228 @@
+"""Has XLA check the most promising drafts, until the best of them is known to fit."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from xla_orch._errors import ConfigError
+from xla_orch.cache._upkeep import format_size
+from xla_orch.planner._costs import Model
+from xla_orch.planner._plan import Candidate
+from xla_orch.planner._solver import Draft, Family, Solver
+
+_FINALISTS = 3
+_MOST_COMPILES = 8
+# XLA reuses buffers in ways that the estimate does not see. Starting low, no plan is passed over
+# that would have fitted.
+_FIRST_SCALE = 0.4
+_MOST_GROWTH = 1024
+
+
+class DoesNotFit(ConfigError):
+    """No plan is within the memory limit."""
+
+
+class Facts(NamedTuple):
+    """What XLA made of a draft, for one device."""
+
+    memory: int
+    sent: int = 0
+    collectives: dict[str, int] | None = None  # how often each runs; None if it did not compile
+
+
+@dataclasses.dataclass
+class _Lead:
+    """A draft, and where to look if it proves too large."""
+
+    solver: Solver
+    family: Family
+    draft: Draft
+    scale: float = _FIRST_SCALE
+    facts: Facts | None = None
+
+    @property
+    def memory(self) -> float:
+        cost = self.draft.cost
+        return self.facts.memory if self.facts else cost.resident + self.scale * cost.temporary
+
+    @property
+    def seconds(self) -> float:
+        if self.facts is None or self.facts.collectives is None:
+            return self.draft.seconds
+        count = sum(self.facts.collectives.values())
+        return self.draft.cost.compute + self.solver.model.machine.talking(self.facts.sent, count)
+
+
+class Search:
+    """`check` compiles drafts. With `fixed_roles`, all axes but the last split the batch.
+
+    A draft is compiled only if its estimate is within `spread` times the best plan's.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        limit: int,
+        check: Callable[[list[Draft]], list[Facts]],
+        fixed_roles: bool = False,
+        spread: float = 1.5,
+    ) -> None:
+        self._limit, self._check, self._spread = limit, check, spread
+        self._checked: list[_Lead] = []
+        self._waiting: list[_Lead] = []
+        solvers = [Solver(model) for model in models]
+        self._families = [(s, f) for s in solvers for f in _families(s.model, fixed_roles)]
+        for solver, family in self._families:
+            self._propose(solver, family, limit, _FIRST_SCALE)
+
+    def run(self) -> list[tuple[Draft, Candidate]]:
+        """The plans that fit, the fastest first, and then the others."""
+        self._compile_waiting()
+        if not self._fitting():
+            self._try_smallest()
+        if not (fitting := self._fitting()):
+            raise DoesNotFit(self._explain())
+        rest = [lead for lead in self._checked + self._waiting if lead not in fitting]
+        ranked = fitting + sorted(rest, key=lambda lead: lead.seconds)
+        return [(lead.draft, self._candidate(lead)) for lead in ranked]
+
+    def _fitting(self) -> list[_Lead]:
+        fitting = [lead for lead in self._checked if self._fits(lead)]
+        return sorted(fitting, key=lambda lead: lead.seconds)
+
+    def _fits(self, lead: _Lead) -> bool:
+        return bool(
+            lead.facts and lead.facts.collectives is not None and lead.memory <= self._limit
+        )
+
+    def _propose(self, solver: Solver, family: Family, limit: int | None, scale: float) -> bool:
+        if (draft := solver.solve(family, limit, scale)) is None:
+            return False
+        # Of two drafts that differ in a bias or two, one is enough, unless it was too large.
+        if any(draft == lead.draft for lead in self._checked) or any(
+            _alike(draft, lead.draft) for lead in self._waiting + self._fitting()
+        ):
+            return False
+        self._waiting.append(_Lead(solver, family, draft, scale))
+        return True
+
+    def _compile_waiting(self) -> None:
+        while self._waiting and len(self._checked) < _MOST_COMPILES:
+            self._waiting.sort(key=lambda lead: lead.seconds)
+            fitting = self._fitting()
+            best = (fitting or self._waiting)[0].seconds
+            # Past the finalists, only a draft that promises to beat them all is worth a compile.
+            wanted = _FINALISTS - len(fitting)
+            bar = best * (self._spread if wanted > 0 else 0.8)
+            leads = [lead for lead in self._waiting[: max(wanted, 1)] if lead.seconds <= bar]
+            if not leads:
+                return
+            for lead in self._compile(leads):
+                if not self._fits(lead):
+                    scale = 1.02 * max(lead.scale, _scale(lead))
+                    if not self._propose(lead.solver, lead.family, self._limit, scale):
+                        self._propose_smaller(lead, scale)
+
+    def _propose_smaller(self, lead: _Lead, scale: float) -> None:
+        """XLA's temporaries may shrink by more than the estimate does, so the last word is its."""
+        draft = lead.solver.solve(lead.family, None, scale)
+        if draft and draft.cost.resident + _FIRST_SCALE * draft.cost.temporary <= self._limit:
+            self._propose(lead.solver, lead.family, None, scale)
+
+    def _compile(self, leads: list[_Lead]) -> list[_Lead]:
+        for lead, facts in zip(leads, self._check([lead.draft for lead in leads]), strict=True):
+            lead.facts = facts
+            self._waiting.remove(lead)
+            self._checked.append(lead)
+        return leads
+
+    def _try_smallest(self) -> None:
+        """Compiles the smallest drafts, which either fit or show how near a plan can come."""
+        self._waiting.clear()
+        for solver, family in self._families:
+            if family.stored == "where it pays":
+                self._propose(solver, family, None, 1.0)
+        self._waiting.sort(key=lambda lead: lead.memory)
+        for lead in self._waiting[:_FINALISTS]:
+            nearest = min((done.memory for done in self._checked), default=math.inf)
+            least = lead.draft.cost.resident + _FIRST_SCALE * lead.draft.cost.temporary
+            if least < nearest and not self._fitting():
+                self._compile([lead])
+
+    def _explain(self) -> str:
+        if not self._checked:
+            return "The given shardings leave no way to split the batch. Check them, or give fewer."
+        nearest = min(self._checked, key=lambda lead: lead.memory)
+        model = nearest.solver.model
+        devices = math.prod(model.sizes)
+        text = (
+            f"No sharding of {model.problem.program.name} fits in {format_size(self._limit)} on "
+            f"each of {devices} devices. The nearest, {nearest.draft.strategy}, needs "
+            f"{format_size(nearest.memory)} by XLA's count, which is "
+            f"{format_size(nearest.memory - self._limit)} too much. "
+        )
+        if growth := self._growth(model, _scale(nearest)):
+            text += f"By estimate, {devices * growth} devices would do. "
+        else:
+            text += "By estimate, no number of devices would do, as the arrays split no further. "
+        return text + "A smaller batch or rematerialisation may also help."
+
+    def _growth(self, model: Model, scale: float) -> int | None:
+        """By how many times the mesh must grow, with one of its axes or with a new one."""
+        spare, factor = "+".join(model.shape) + "+", 2
+        while factor <= _MOST_GROWTH:
+            for name in [*model.shape, spare][-3:]:
+                shape = {**model.shape, name: model.shape.get(name, 1) * factor}
+                solver = Solver(Model(model.problem, shape, model.machine))
+                for family in _families(solver.model, fixed_roles=False):
+                    if family.stored == "where it pays" and solver.solve(
+                        family, self._limit, scale
+                    ):
+                        return factor
+            factor *= 2
+        return None
+
+    def _candidate(self, lead: _Lead) -> Candidate:
+        facts, draft = lead.facts, lead.draft
+        compiled = facts is not None and facts.collectives is not None
+        return Candidate(
+            strategy=draft.strategy,
+            mesh=dict(draft.shape),
+            fits=self._fits(lead) if facts else None,
+            memory=facts.memory if facts else round(draft.cost.resident + draft.cost.temporary),
+            bytes_communicated=facts.sent if facts and compiled else round(draft.cost.sent),
+            collectives=(facts and facts.collectives) or {},
+            estimated_seconds=lead.seconds,
+        )
+
+
+def _families(model: Model, fixed_roles: bool) -> Iterator[Family]:
+    last = list(model.shape)[-1]
+    if fixed_roles and len(model.shape) > 1:
+        patterns = [tuple(axis != last for axis in model.axes)]
+    else:
+        patterns = list(itertools.product((True, False), repeat=len(model.axes)))
+    # With nothing given, axes of one size are interchangeable. The first ones get the batch.
+    symmetric = not model.problem.graph.annotated and not any(model.problem.inputs)
+    seen = set()
+    for batch in patterns:
+        kind = tuple(sorted(zip(model.sizes, batch, strict=True))) if symmetric else batch
+        if kind not in seen:
+            seen.add(kind)
+            yield Family(batch, "never")
+            yield Family(batch, "where it pays")
+            if any(batch):
+                yield Family(batch, "always")
+
+
+def _scale(lead: _Lead) -> float:
+    cost = lead.draft.cost
+    return max(lead.memory - cost.resident, 0) / max(cost.temporary, 1)
+
+
+def _alike(a: Draft, b: Draft) -> bool:
+    pairs = (a.seconds, b.seconds), (a.cost.resident, b.cost.resident)
+    near = all(abs(x - y) <= 0.05 * max(x, y) for x, y in pairs)
+    return a == b or (near and (a.shape, a.strategy) == (b.shape, b.strategy))
