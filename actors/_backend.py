@@ -44,7 +44,6 @@ def open_device(
         )
     if len(devices) != 1 or jax.device_count() != processes:
         raise RuntimeError(
-            f"the worker has {len(devices)} of {jax.device_count()} devices, not 1 of {processes}: "
-            "did setup compute with JAX?"
+            f"the worker has {len(devices)} of {jax.device_count()} devices, not 1 of {processes}"
         )
     return devices[0]

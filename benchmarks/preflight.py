@@ -81,6 +81,9 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=4)
     parser.add_argument("--pairs", type=int, default=5)
     arguments = parser.parse_args()
+    # Through the usual folder, these nodes would announce themselves to any later ray.init().
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["RAY_TMPDIR"] = folder.name
     nodes = ray.cluster_utils.Cluster()
     nodes.add_node(include_dashboard=False, **SMALL)
     ray.init(nodes.address, log_to_driver=False)
@@ -90,6 +93,8 @@ def main() -> None:
     with broken_jaxlib() as env:
         met.append(time_to_name(nodes, "a jaxlib that cannot be imported", env))
     ray.shutdown()
+    nodes.shutdown()
+    folder.cleanup()
     raise SystemExit(0 if all(met) else "a target was missed")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import tempfile
 from unittest import mock
 
 import jax
@@ -14,7 +15,7 @@ import testbed
 
 import xla_orch as xo
 from xla_orch._errors import PlacementError
-from xla_orch.actors import _backend
+from xla_orch.actors import _backend, _worker
 from xla_orch.placement._reserve import Request, live_nodes, reserve
 from xla_orch.placement._session import acquire
 
@@ -45,7 +46,12 @@ def start_nodes():
 def driver(tmp_path_factory):
     env = testbed.environment(tmp_path_factory.mktemp("home"))
     env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Every node on loopback.
-    with contextlib.closing(testbed.Driver(env)) as driver:
+    # These nodes would announce themselves to any later ray.init() through the usual folder.
+    # pytest's own folders are too long a path for Ray's sockets.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        contextlib.closing(testbed.Driver(env | {"RAY_TMPDIR": folder})) as driver,
+    ):
         driver(start_nodes)
         yield driver
 
@@ -110,9 +116,9 @@ def test_tpu_workers_get_their_chip_and_are_ranked_by_where_it_lies(driver):
         jax.config.update("jax_platforms", "cpu")
         place = 3 - int(os.environ["CLOUD_TPU_TASK_ID"])
         chip = {"chip": (place % 2, place // 2, 0, 0), "device_kind": "TPU v5 lite"}
-        open_device, describe = _backend.open_device, _backend.describe
+        open_device, describe = _backend.open_device, _worker.describe
         _backend.open_device = lambda _, *rest: open_device("cpu", *rest)
-        _backend.describe = lambda device: dataclasses.replace(describe(device), **chip)
+        _worker.describe = lambda device: dataclasses.replace(describe(device), **chip)
 
     def run():
         with xo.Cluster(
@@ -127,11 +133,12 @@ def test_tpu_workers_get_their_chip_and_are_ranked_by_where_it_lies(driver):
             ring = cluster.mesh({"x": 4})
             numbers = ring.put(np.arange(4), jax.sharding.PartitionSpec("x"))
             assert xo.get(ring.jit(lambda x: x[::-1])(numbers)).tolist() == [3, 2, 1, 0]
-            return ring.run(lambda x: (dict(os.environ), int(x.addressable_data(0)[0])), numbers)
+            by_rank = cluster.mesh({"x": 4}, ranks=range(4))
+            return by_rank.run(lambda: dict(os.environ)), tuple(ring.ranks)
 
-    envs, places = zip(*driver(run), strict=True)
+    envs, ring = driver(run)
     assert [env["TPU_VISIBLE_CHIPS"] for env in envs] == ["3", "2", "1", "0"]
-    assert places == (0, 1, 3, 2), "the mesh's axis runs around the square of chips"
+    assert ring == (0, 1, 3, 2), "the mesh's axis runs around the square of chips"
     for env in envs:
         assert (env["TPU_PROCESS_BOUNDS"], env["MINE"]) == ("2,2,1", "kept")
         assert "TPU_HOST_BOUNDS" not in env, "Ray would cut each chip off from the rest"

@@ -3,6 +3,7 @@
 import threading
 from pathlib import Path
 
+import jax
 import pytest
 import ray
 import yaml
@@ -61,6 +62,11 @@ def test_a_device_that_computes_wrongly_is_refused(new_cluster):
 
     with pytest.raises(xo.PreflightError, match=r"small program on rank 0 is 2127, but 2126"):
         new_cluster(devices=1, setup=miscompute, preflight="warn")
+
+
+def test_a_setup_that_opens_the_device_too_early(new_cluster):
+    with pytest.raises(xo.ProgramError, match="computed with JAX before the workers were joined"):
+        new_cluster(devices=1, setup=lambda: jax.numpy.zeros(1))
 
 
 def test_a_binary_that_does_not_load_is_only_a_warning():
