@@ -21,4 +21,8 @@ params:
   steps: 400
   lr: 8e-3
 
+checkpoint:
+  every: 100
+  required: false  # on nodes that share no folder, train without
+
 results_dir: runs/gpt

@@ -19,4 +19,8 @@ params:
   steps: 200
   lr: 0.1
 
+checkpoint:
+  every: 100
+  required: false  # on nodes that share no folder, train without
+
 results_dir: runs/resnet

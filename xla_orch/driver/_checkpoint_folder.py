@@ -74,6 +74,9 @@ def remove(checkpoint: Folder) -> None:
     if checkpoint.remote:
         checkpoint.delete(_DONE)
     else:
+        Folder(f"{checkpoint}{_REPLACED}").remove()
+        if not os.path.exists(checkpoint.location):
+            return
         doomed = scratch(checkpoint)
         os.rename(checkpoint.location, doomed.location)
         checkpoint = doomed

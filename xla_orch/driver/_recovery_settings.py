@@ -29,7 +29,7 @@ def settings_from(recover: Any, runtime: str = "jax") -> Settings | None:
             f"recover cannot be used with runtime={runtime!r}, whose state lies in the workers' "
             "own Python, where no snapshot reaches it"
         )
-    given = {} if recover is True else dict(recover)
+    given = {} if recover is True else {k: v for k, v in recover.items() if v is not None}
     names = [field.name for field in dataclasses.fields(Settings)]
     for name in given:
         if name not in names:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import xla_orch as xo
+from xla_orch.experiments._checkpoints import Checkpoints
 from xla_orch.experiments._config import Case
 from xla_orch.experiments._exporters import TensorBoard
 from xla_orch.experiments._interrupts import Interrupts
@@ -48,13 +49,20 @@ class CaseRun:
         )
         self._counters = Counters(cluster, self._timeline)
 
-    def run(self, display: Display, interrupts: Interrupts, upload: Callable[[], None]) -> Any:
+    def run(
+        self,
+        display: Display,
+        interrupts: Interrupts,
+        upload: Callable[[], None],
+        checkpoints: Checkpoints,
+    ) -> Any:
         """Returns what the entry returned, once all the work that it sent has succeeded."""
         with (
             self._monitored(display, upload) as poller,
             interrupts.allowed(self._case.settings.time_limit),
         ):
-            returned = self._call_entry()
+            with checkpoints.in_use():
+                returned = self._call_entry(checkpoints)
             poller.finish()
             self._check_for_leaks()
         return returned
@@ -89,7 +97,7 @@ class CaseRun:
             }
         )
 
-    def _call_entry(self) -> Any:
+    def _call_entry(self, checkpoints: Checkpoints) -> Any:
         cluster, settings = self._cluster, self._case.settings
         main, named = lay_out(settings, len(cluster.workers))
         self._axes = main.axes
@@ -104,6 +112,7 @@ class CaseRun:
             folder=self._folder,
             metrics=self._metrics,
             profiler=profiler,
+            checkpoints=checkpoints,
         )
         if profiler:
             profiler.after(0)

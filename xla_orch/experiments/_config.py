@@ -18,7 +18,7 @@ from xla_orch.experiments._tree import Node, assign, merge
 
 MAX_EXTENDS = 16
 # These say where to find workers, which does not change what a case computes.
-_PLACEMENT_KEYS = ("address", "exclude_nodes")
+_PLACEMENT_KEYS = ("address", "recover", "exclude_nodes")
 
 
 @dataclass(frozen=True)
@@ -149,6 +149,8 @@ def _case(name: str, tree: Node, keys: Settings, entry: Entry, devices: int | No
 def _fingerprint(config: dict[str, Any]) -> str:
     parts = {k: v for k, v in config.items() if v and k not in ("name", "time_limit")}
     parts["cluster"] = {k: v for k, v in config["cluster"].items() if k not in _PLACEMENT_KEYS}
+    if start := parts.pop("checkpoint", {}).get("start_from"):
+        parts["start_from"] = start
     # The order of axes, and of named meshes, decides which worker holds what.
     parts["meshes"] = json.dumps([config["mesh"], config["meshes"]])
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -2,7 +2,8 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -26,6 +27,8 @@ class Interrupts:
         self.stop_signal: str | None = None
         self._allowed = False
         self._limit: float | None = None
+        self._grace: Callable[[], float] | None = None
+        self._timer: threading.Timer | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "Interrupts":
@@ -43,7 +46,7 @@ class Interrupts:
             timer = signal.setitimer(signal.ITIMER_REAL, time_limit, _REPEAT_SECONDS)
         try:
             self._limit, self._allowed = time_limit, True
-            self._raise_if_stopped()
+            self.raise_if_stopped()
             yield
         finally:
             self._allowed = False
@@ -51,16 +54,26 @@ class Interrupts:
                 signal.setitimer(signal.ITIMER_REAL, *timer)
                 signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
 
+    def postpone(self, grace: Callable[[], float] | None) -> None:
+        """Has a first SIGTERM wait `grace()` seconds for the case to save. None ends that wait."""
+        self._grace = grace
+        if grace is None and self._timer:
+            self._timer.cancel()
+
     def _on_stop(self, number: int, _: object) -> None:
         repeated = self.stop_signal is not None
         self.stop_signal = signal.Signals(number).name
-        if self._allowed or (repeated and number == signal.SIGINT):
-            self._raise_if_stopped()
+        if self._allowed and self._grace and number == signal.SIGTERM and not repeated:
+            again = (threading.get_ident(), number)
+            self._timer = threading.Timer(self._grace(), signal.pthread_kill, again)
+            self._timer.start()
+        elif self._allowed or (repeated and number == signal.SIGINT):
+            self.raise_if_stopped()
 
     def _on_alarm(self, number: int, _: object) -> None:
         if self._allowed:
             raise OutOfTime(f"The case ran past its time_limit of {self._limit:g} s.")
 
-    def _raise_if_stopped(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.stop_signal is not None:
             raise Stopped(f"Stopped by {self.stop_signal}.")

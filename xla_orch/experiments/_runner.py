@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import xla_orch as xo
+from xla_orch.experiments import _checkpoints, _fewer
 from xla_orch.experiments._case import CaseRun
 from xla_orch.experiments._config import Case, Experiment
 from xla_orch.experiments._exporters import Prometheus, check_tensorboard
@@ -22,6 +23,7 @@ from xla_orch.experiments._toolchain import describe_cluster, versions
 from xla_orch.placement._session import Session, acquire
 
 _MOST_FAILED_STARTS = 3
+_MOST_RESUMES = 8
 _OWN_FILES = str(Path(__file__).parent)
 
 
@@ -55,6 +57,8 @@ class _Sweep:
         self._toolchain: dict[str, Any] = {}
         self._prometheus: Prometheus | None = None
         self._failed_starts = 0
+        self._devices: dict[str, int] = {}  # in place of the config's, for a case that resumes
+        self._lost: tuple[str, int] | None = None  # the platform and size of a cluster that was
 
     def run(self, force: bool) -> list[str]:
         statuses: list[str] = []
@@ -71,7 +75,7 @@ class _Sweep:
             else:
                 if name != case.name:
                     say(f"[{name}] has this name because {case.name} holds other results.")
-                statuses.append(self._run_case(name, case, force))
+                statuses.append(self._run_or_resume(name, case, force))
             self._display.count_case(len(statuses), len(self._experiment.cases))
         return statuses
 
@@ -89,6 +93,28 @@ class _Sweep:
             # A case that ended ok has waited for its work, and any other has been recorded.
             cluster.close(timeout=0)
 
+    def _run_or_resume(self, name: str, case: Case, fresh: bool) -> str:
+        self._lost, keys = None, self._experiment.cluster
+        status = self._run_case(name, case, fresh)
+        least = case.settings.checkpoint and case.settings.checkpoint.min_devices
+        for _ in range(_MOST_RESUMES):
+            if not (least and self._lost and self._session) or status != "failed":
+                break
+            platform, had = self._lost
+            room = _fewer.available(keys, platform, self._session.embedded)
+            # A slice is whole or gone.
+            least = had if platform == "tpu" else least
+            if not (devices := _fewer.fewer(case.settings, had, room, least)):
+                say(f"[{name}] cannot resume: there is room for {room} workers.")
+                break
+            say(f"[{name}] resumes on {devices} of its {had} devices")
+            self._devices = {"devices": devices} if devices < had else {}
+            status = self._run_case(name, case, fresh=False)
+        if self._devices:  # the next case is not measured on fewer
+            self._devices = {}
+            self._stop_workers()
+        return status
+
     def _run_case(self, name: str, case: Case, fresh: bool) -> str:
         result: dict[str, Any] = {
             "format": FORMAT,
@@ -105,12 +131,22 @@ class _Sweep:
             # Only now, so that --force deletes nothing when there are no workers to be had.
             folder = self._results.begin(name, case, fresh)
             attempt = CaseRun(case, cluster, folder, startup, prometheus.write)
+            place = _checkpoints.location(case.settings.checkpoint, self._results.url, name)
+            if fresh and place:
+                _checkpoints.forget(place)
+            saves = _checkpoints.Checkpoints(
+                case.settings.checkpoint, place, cluster, self._interrupts
+            )
             result["result"] = attempt.run(
-                self._display, self._interrupts, lambda: self._results.sync(name)
+                self._display, self._interrupts, lambda: self._results.sync(name), saves
             )
         except BaseException as error:
             if isinstance(error, xo.ConfigError) and folder is None:
                 raise
+            if isinstance(error, xo.WorkerLost) and self._cluster:
+                self._lost = self._lost or (self._cluster.platform, len(self._cluster.workers))
+            elif self._cluster:  # else a node that Ray had yet to miss may have spoiled the start
+                self._lost = None
             result |= _describe_failure(error, self._interrupts)
         result |= attempt.measurements() if attempt else {}
         result |= self._toolchain or {"versions": versions()}
@@ -143,7 +179,7 @@ class _Sweep:
         with self._interrupts.allowed():
             # Held to the end, so that new workers do not need a new Ray.
             self._session = self._session or acquire(self._experiment.cluster.get("address"))
-            self._cluster = xo.Cluster(**self._experiment.cluster)
+            self._cluster = xo.Cluster(**self._experiment.cluster | self._devices)
             self._toolchain = describe_cluster(self._cluster)
         self._failed_starts = 0
         self._prometheus = Prometheus(self._experiment.name)

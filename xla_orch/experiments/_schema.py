@@ -61,6 +61,7 @@ _Axes = Annotated[
     dict[str, Annotated[_Integer, pydantic.AfterValidator(_axis_size)]], Field(min_length=1)
 ]
 _Name = Annotated[str, Field(min_length=1)]
+_Count = Annotated[_Integer, Field(gt=0)]
 
 
 class _Section(BaseModel):
@@ -74,6 +75,26 @@ class _Section(BaseModel):
         if not isinstance(data, dict):
             return data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class Recover(_Section):
+    """The settings of recovery."""
+
+    snapshot_every: _Duration | None = None
+    """Time between snapshots. By default, a hundred times what one costs."""
+    snapshot_nodes: list[str] = []
+    """Nodes that do not fail together with the workers', to hold a copy of each snapshot."""
+    log_size: pydantic.ByteSize | None = None
+    """The most that the driver keeps for a replay, such as 1GiB."""
+    tries: _Count | None = None
+    """How many gangs may die at one step."""
+    wait: _Duration | None = None
+    """How long to wait for nodes in place of lost ones."""
+
+
+def _switch_or_settings(value: Any, handler: Any) -> Any:
+    """Keeps a mistake in the settings from being reported as "not a boolean"."""
+    return Recover.model_validate(value) if isinstance(value, dict) else handler(value)
 
 
 class _TypedClusterKeys(_Section):
@@ -95,6 +116,8 @@ class _TypedClusterKeys(_Section):
     """A module:function that each worker runs first."""
     step_timeout: _Duration | None = None
     """How long one program may run."""
+    recover: Annotated[bool | Recover, pydantic.WrapValidator(_switch_or_settings)] = False
+    """Whether lost workers are replaced while the entry goes on, or the settings for that."""
 
 
 def _other_cluster_keys() -> dict[str, Any]:
@@ -150,6 +173,23 @@ class Profile(_Section):
         return self
 
 
+class Checkpoint(_Section):
+    """What becomes of the states that the entry gives to run.checkpoint."""
+
+    every: _Count | None = None
+    """Saves the steps that this divides. By default, as the entry says."""
+    keep: _Count = 3
+    """How many checkpoints stay."""
+    dir: _Name | None = None
+    """A folder that all nodes share, or a gs:// or s3:// URL. By default, the case's folder."""
+    required: bool = True
+    """Whether it is an error, and not a warning, that some node cannot use that folder."""
+    start_from: _Name | None = None
+    """Another case's checkpoints, to resume from while this case has none."""
+    min_devices: _Count | None = None
+    """After a loss that nothing replaces, resumes on fewer devices, down to this many."""
+
+
 class CaseKeys(_Section):
     """The keys that may differ from case to case."""
 
@@ -172,6 +212,8 @@ class CaseKeys(_Section):
     """Writes every program's execution on every rank as a Perfetto trace."""
     profile: Profile | None = None
     """Writes jax.profiler traces for a range of steps."""
+    checkpoint: Checkpoint | None = None
+    """When and where checkpoints are saved."""
 
 
 class Settings(CaseKeys):

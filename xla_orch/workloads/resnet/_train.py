@@ -81,11 +81,16 @@ def train(run: Run) -> dict[str, Any]:
     planned = params.shardings is not None
     spec = trainer.plan(job.first).in_shardings[1][0] if planned else P(run.mesh.axis_names[0])
     resident = run.mesh.put(job.first[0], spec) if synthetic else None
-    untimed = math.ceil(_WARM_UP * params.steps)
-    for step in range(1, params.steps + 1):
+    done, trainer.state = run.restore(trainer.state)
+    if done >= params.steps:
+        raise xo.ConfigError(f"The checkpoint is of step {done}. Set params.steps above that.")
+    untimed = max(math.ceil(_WARM_UP * params.steps), done + 1)
+    for step in range(done + 1, params.steps + 1):
         job.set_rate(step)
         loss = trainer.step((resident, job.first[1]) if synthetic else job.batch(step))
         run.log(step, loss=loss)
+        if step < params.steps:  # a resumed case needs a step of its own, for its last loss
+            run.checkpoint(step, trainer.state, every=None)
         if step == untimed:
             xo.block_until_ready(loss)
             began = time.perf_counter()

@@ -1,0 +1,208 @@
+"""A case's checkpoints: one every so many steps, the last few kept, and one when it is stopped."""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+import xla_orch as xo
+from xla_orch.driver import _checkpoint_folder as folders
+from xla_orch.driver._inbox import Request
+from xla_orch.driver._leaves import per_leaf
+from xla_orch.driver._save import check_shared
+from xla_orch.experiments._interrupts import Interrupts
+from xla_orch.experiments._progress import say
+from xla_orch.experiments._schema import Checkpoint
+from xla_orch.protocol._instructions import FETCH
+from xla_orch.protocol._storage import Folder, reason
+
+_log = logging.getLogger(__name__)
+
+_LEAD_SECONDS = 0.4
+_MOST_GRACE = 20.0  # for the entry to reach its next `run.checkpoint` after a SIGTERM
+_LAST_SAVE_SECONDS = 10.0  # that a case which ended badly waits for a save in flight
+
+
+def location(settings: Checkpoint | None, results: str, name: str) -> Folder | None:
+    """None where the results go to a URL, and the config names no other place."""
+    if settings and settings.dir:
+        return Folder.named(settings.dir, "checkpoint.dir") / name
+    return None if "://" in results else Folder.named(results, "results_dir") / name / "checkpoints"
+
+
+def forget(folder: Folder) -> None:
+    for step in folders.steps(folder):
+        folders.remove(folder / str(step))
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        settings: Checkpoint | None,
+        folder: Folder | None,
+        cluster: xo.Cluster,
+        interrupts: Interrupts,
+    ) -> None:
+        self._configured = settings is not None
+        self._settings = settings or Checkpoint()
+        self._folder = folder
+        self._cluster = cluster
+        self._interrupts = interrupts
+        self._usable: bool | None = None
+        self._saves: list[concurrent.futures.Future[None]] = []
+        self._last: int | None = None  # the step that was saved or restored last
+        self._pace = _Pace(cluster)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around the entry. It ends once the saves have."""
+        if self._configured:
+            self._check(self._settings.required)
+        try:
+            yield
+        except Exception:
+            concurrent.futures.wait(self._saves, _LAST_SAVE_SECONDS)
+            raise
+        finally:
+            self._interrupts.postpone(None)
+        self._collect(wait=True)
+
+    def offer(self, step: int, tree: Any, every: int | None) -> None:
+        if step < 0 or not (every is None or (type(every) is int and every > 0)):
+            raise xo.ConfigError(
+                f"run.checkpoint takes a step from 0 and `every` from 1, not {step} and {every!r}"
+            )
+        every = self._settings.every or every
+        if every and not self._check(self._settings.required):
+            return
+        self._interrupts.postpone(self._pace.grace)
+        self._pace.keep()
+        self._collect(wait=False)
+        stopping = self._interrupts.stop_signal is not None
+        if stopping:
+            self._interrupts.postpone(None)
+        due = stopping or (every and step % every == 0)
+        if due and step != self._last and self._check(required=False):
+            self._save(step, tree)
+        if stopping:
+            self._collect(wait=True)
+            if step == self._last:
+                say(f"Saved step {step} in {self._folder}. The same command resumes from it.")
+            self._interrupts.raise_if_stopped()
+
+    def restore(self, mesh: xo.Mesh, like: Any, specs: Any) -> tuple[int, Any]:
+        self._collect(wait=True)
+        source = self._folder
+        found = folders.steps(source) if source and self._usable is not False else []
+        if not found and self._settings.start_from:
+            source = Folder.named(self._settings.start_from, "checkpoint.start_from")
+            if not (found := folders.steps(source)):
+                raise xo.ConfigError(f"checkpoint.start_from: {source} holds no step's checkpoint.")
+        if source is None or not found:
+            return 0, like
+        tree = _load(mesh, str(source / str(found[-1])), like, specs)
+        self._last = found[-1] if source is self._folder else None
+        say(f"Resuming after step {found[-1]}, from {source}")
+        return found[-1], tree
+
+    def _check(self, required: bool) -> bool:
+        """Whether all nodes can use the folder. They are asked once."""
+        if self._usable is None:
+            try:
+                if self._folder is None:
+                    raise xo.ConfigError("With a URL as results_dir, checkpoints have no folder.")
+                check_shared(self._cluster._stream, self._cluster._everyone, self._folder)
+            except xo.ConfigError as error:
+                if required:
+                    raise xo.ConfigError(f"{error} Set checkpoint.dir.") from None
+                _log.warning("This case saves no checkpoints. %s Set checkpoint.dir.", error)
+                self._usable = False
+            else:
+                folders.remove_unfinished(self._folder)
+                self._usable = True
+        return self._usable
+
+    def _save(self, step: int, tree: Any) -> None:
+        assert self._folder is not None
+        saved = xo.save(str(self._folder / str(step)), tree)
+        done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._saves.append(done)
+        self._last = step
+        saved.add_done_callback(functools.partial(self._prune, self._folder, step, done))
+
+    def _prune(self, folder: Folder, step: int, done: Any, saved: Any) -> None:
+        """Only a complete checkpoint displaces older ones."""
+        if error := saved.exception():
+            done.set_exception(error)
+            return
+        try:
+            for old in [s for s in folders.steps(folder) if s <= step][: -self._settings.keep]:
+                with contextlib.suppress(FileNotFoundError):  # another save's pruning came first
+                    folders.remove(folder / str(old))
+        except (OSError, ValueError) as error:
+            _log.warning("An old checkpoint in %s cannot be removed: %s", folder, reason(error))
+        finally:
+            done.set_result(None)
+
+    def _collect(self, wait: bool) -> None:
+        while self._saves and (wait or self._saves[0].done()):
+            self._saves.pop(0).result()
+
+
+def _load(default: xo.Mesh, path: str, like: Any, specs: Any) -> Any:
+    """Each leaf goes to the mesh of its `xo.Array` in `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    homes = [leaf.mesh if isinstance(leaf, xo.Array) else default for leaf in leaves]
+    if len(set(homes)) < 2:
+        return (homes[0] if homes else default).load(path, specs, like)
+
+    def part(values: list[Any], mesh: xo.Mesh) -> Any:
+        pairs = zip(values, homes, strict=True)
+        return structure.unflatten(value if home is mesh else None for value, home in pairs)
+
+    each = per_leaf(specs, like, "specs")
+    loaded = {
+        mesh: iter(jax.tree.leaves(mesh.load(path, part(each, mesh), part(leaves, mesh))))
+        for mesh in dict.fromkeys(homes)
+    }
+    return structure.unflatten(next(loaded[home]) for home in homes)
+
+
+class _Pace:
+    """Keeps the entry a moment ahead of the workers, and not hundreds of steps.
+
+    A save on SIGTERM waits its turn behind them, and has only seconds.
+    """
+
+    def __init__(self, cluster: xo.Cluster) -> None:
+        self._cluster = cluster
+        self._mark: Request | None = None
+        self._stride = self._left = 1  # calls from one mark to the next
+        self._marked = time.monotonic()
+        self._intervals: collections.deque[float] = collections.deque(maxlen=8)
+
+    def keep(self) -> None:
+        self._left -= 1
+        if self._left > 0:
+            return
+        stream = self._cluster._stream
+        earlier, self._mark = self._mark, stream.ask(self._cluster._everyone, FETCH, ((), ()))
+        if earlier:
+            stream.wait(earlier)
+        now = time.monotonic()
+        interval, self._marked = now - self._marked, now
+        if earlier:
+            self._intervals.append(interval)
+            fitting = self._stride * _LEAD_SECONDS / max(interval, 1e-6)
+            self._stride = max(min(int(fitting), 2 * self._stride), 1)
+        self._left = self._stride
+
+    def grace(self) -> float:
+        """How long the entry's next call is worth waiting for."""
+        return min(2 + 3 * max(self._intervals, default=_MOST_GRACE), _MOST_GRACE)
