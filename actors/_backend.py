@@ -1,6 +1,8 @@
 """Opens this worker's one device, as a member of a gang."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -27,6 +29,22 @@ def choose(platform: str) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
 
 
+@contextlib.contextmanager
+def _as_batch() -> Iterator[None]:
+    """A thread that is started here does not take the processor from another when it wakes.
+
+    Gloo's thread spins on a lock that the sending thread holds. If it displaces that thread, it
+    spins for a whole time slice, and a small all-reduce takes milliseconds.
+    """
+    usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if usual:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def open_device(
     platform: str, address: str, coordinator: str | None, process: int, processes: int
 ) -> Any:
@@ -34,7 +52,7 @@ def open_device(
         wait_for_tpu_vfio_ready()  # A chip stays busy for some seconds after its last owner dies.
     if coordinator is not None:
         _jax.join_gang(coordinator, process, processes, HEARTBEAT_SECONDS, _JOIN_SECONDS)
-        _jax.bind_gloo(address)
+        _jax.bind_gloo(address, _as_batch)
     _jax.prepare_to_execute()
     devices = jax.local_devices()
     # JAX passes over a CUDA back end in silence where it sees no GPU.

@@ -6,10 +6,15 @@ import os
 import socket
 import sys
 import threading
+import time
 from typing import Any
 
 from xla_orch.protocol import _wire
-from xla_orch.protocol._instructions import CREDIT, PRINT
+from xla_orch.protocol._instructions import CREDIT, EXECUTE, FETCH, PRINT
+
+_MORE = getattr(socket, "MSG_MORE", 0)
+_HOLD = 0.02  # seconds
+_BRIEF = (EXECUTE, FETCH)
 
 
 class Channel:
@@ -22,19 +27,37 @@ class Channel:
         self.muted = False  # in the part of a replay whose prints and faults the driver has had
         self._socket = connection
         self._gang = gang
+        self._held_since = self._replied_at = 0.0
         self._receiver = _wire.Receiver(connection, gang)
         self._sending = threading.RLock()
 
     def receive(self) -> None:
         """Waits for bytes, and queues the instructions that they complete."""
+        if self._held_since:
+            self._held_since = 0.0
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # sends what is held
         self._receiver.receive()
         self.queue.extend(self._receiver.messages())
 
-    def send(self, kind: int, seq: int, value: Any) -> None:
+    def send(self, kind: int, seq: int, value: Any, flags: int = 0) -> None:
         with self._sending:
             taken = self.taken
             self.grant_at = taken + _wire.GRANT_EVERY  # every message grants credit
-            _wire.send(self._socket, self._gang, (kind, seq, taken, value))
+            _wire.send(self._socket, self._gang, (kind, seq, taken, value), flags)
+
+    def send_soon(self, kind: int, seq: int, value: Any) -> None:
+        """For the serving thread. While short steps follow, the driver is woken once for many.
+
+        The kernel holds the bytes, and sends them by itself after 0.2 s if this thread is stuck.
+        """
+        now = time.perf_counter()
+        since, self._replied_at = self._held_since or self._replied_at, now
+        hold = bool(self.queue) and self.queue[0][0][1][0] in _BRIEF and now - since < _HOLD
+        self._held_since = since if hold else 0.0
+        self.send(kind, seq, value, _MORE if hold else 0)
+
+    def close(self) -> None:
+        self._socket.close()
 
     def grant(self) -> None:
         self.send(CREDIT, 0, None)

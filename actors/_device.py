@@ -65,16 +65,18 @@ class Device:
 
     def read(self, array: jax.Array) -> Any:
         """The bytes of this rank's shard. Send them before the array can be donated."""
+        return _wire.array_blob(self.view(array), copy=False)
+
+    def view(self, array: jax.Array) -> np.ndarray:
+        """This rank's shard on the host, where a CPU's is not copied."""
         shard: Any = _jax.local_shard(array)
         try:
             if self.is_cpu and array.dtype.isbuiltin == 1:
-                view = memoryview(shard)  # a third of the time that NumPy's conversion takes
-                if view.nbytes < _wire.BLOB_SIZE:
-                    return view.tobytes()
-                return _wire.array_blob(np.asarray(view), copy=False)
+                # Quicker than JAX's conversion, which also keeps the result and so bars donation.
+                return np.asarray(memoryview(shard))
         except BufferError:  # a layout of its own
             pass
-        return _wire.array_blob(np.asarray(shard), copy=False)
+        return np.asarray(shard)
 
 
 def users_view(stored: jax.Array, array: ArraySpec) -> jax.Array:

@@ -1,5 +1,7 @@
 """Carries out a driver's instructions, one at a time and in order. It needs no Ray."""
 
+import gc
+import os
 import socket
 import sys
 import threading
@@ -24,6 +26,8 @@ from xla_orch.actors._state import Instruction, State
 from xla_orch.actors._transfers import Transfers
 from xla_orch.protocol import _instructions as ops
 from xla_orch.protocol._instructions import Health
+from xla_orch.protocol._shared import can_reach
+from xla_orch.protocol._wire import ProtocolError
 
 _FOLD_EVERY = 2048
 
@@ -54,6 +58,7 @@ class Interpreter:
             ops.RESUME: lambda instruction: None,
             ops.COMPILE: compiler.compile,
             ops.LOAD: compiler.load,
+            ops.SHARE: lambda told: state.reply(told[1], can_reach(*told[3:])),
             ops.STATS: self._stats,
             **Checkpoints(state).handlers,
             **Snapshots(state, compiler).handlers,
@@ -73,6 +78,7 @@ class Interpreter:
         channel, queue = state.channel, state.channel.queue
         drop_array, drop_object = state.arrays.pop, state.objects.pop
         countdown = _FOLD_EVERY
+        gc.freeze()  # or a step with many outputs would have all of JAX's objects searched again
         try:
             while True:
                 while not queue:
@@ -96,8 +102,12 @@ class Interpreter:
                 if not (countdown := countdown - 1):
                     countdown = _FOLD_EVERY
                     state.timings.fold()
+        except ProtocolError:
+            os.write(2, traceback.format_exc().encode())
         except OSError:
-            return
+            pass
+        finally:
+            channel.close()
 
     def _stats(self, instruction: Instruction) -> None:
         state = self.state

@@ -8,7 +8,9 @@ from typing import Any
 from xla_orch import _jax
 from xla_orch.actors._effort import has_collectives
 from xla_orch.actors._state import Instruction, State
+from xla_orch.protocol import _shared
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding
+from xla_orch.protocol._instructions import REPLY
 from xla_orch.protocol._programs import Binary, Program
 
 _WORTH_SAMPLING = 0.002  # seconds; to read the effort clock twice costs 5 microseconds
@@ -144,7 +146,7 @@ class Runner:
 
     def fetch(self, instruction: Instruction) -> None:
         """The reply also tells the driver that everything before it succeeded on this rank."""
-        _, seq, _, ids, senders = instruction
+        _, seq, _, ids, senders, *_ = instruction
         state, bit = self._state, self._bit
         try:
             for array_id in ids:
@@ -177,7 +179,23 @@ class Runner:
         try:
             for array in unsent:
                 array.block_until_ready()
+            if places := instruction[6:] and instruction[6]:
+                arrays = self._write_shared(instruction[4], places, arrays)
             value: Any = list(map(state.device.read, arrays))
         except Exception as error:
             value = state.fault(instruction, "a fetch", error)
-        state.reply(instruction[1], value)
+        if instruction[5:6] == (True,) and state.watcher is None and not state.halted:
+            state.channel.send_soon(REPLY, instruction[1], value)
+        else:
+            state.reply(instruction[1], value)
+
+    def _write_shared(self, senders: list[int], places: dict[int, Any], arrays: list[Any]) -> Any:
+        """Returns the arrays that are left to travel in the reply."""
+        ours = [position for position, mask in enumerate(senders) if mask & self._bit]
+        for position, array in zip(ours, arrays, strict=True):
+            if position in places:
+                place, shape, indices = places[position]
+                _shared.write(
+                    place, shape, indices[self._state.rank], self._state.device.view(array)
+                )
+        return [array for i, array in zip(ours, arrays, strict=True) if i not in places]

@@ -134,7 +134,7 @@ def test_messages_do_not_depend_on_the_number_of_arrays(cluster, mesh):
 
 
 def test_bytes_travel_once_in_each_direction(cluster, mesh):
-    links, big = cluster._stream.links, np.ones((4096, 1024), np.float32)
+    links, big = cluster._stream.links, np.ones((4096, 512), np.float32)
     before = [link.spent for link in links]
     handle = mesh.put(big, P(("data", "model")))
     assert all(

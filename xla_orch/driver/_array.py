@@ -48,12 +48,21 @@ class ArrayType:
         return {rank: shard_index(self.array, spec, i) for i, rank in enumerate(spec.ranks)}
 
     @functools.cached_property
+    def holders(self) -> dict[int, list[int]]:
+        """The ranks that hold each distinct part, by the first of them."""
+        by_corner: dict[tuple[int, ...], list[int]] = {}
+        for rank, index in self.indices.items():
+            by_corner.setdefault(tuple(part.start for part in index), []).append(rank)
+        return {ranks[0]: ranks for ranks in by_corner.values()}
+
+    @functools.cached_property
     def pieces(self) -> dict[int, tuple[slice, ...]]:
         """Parts that make up the array once, each by the first rank that holds it."""
-        first: dict[tuple[int, ...], int] = {}
-        for rank, index in self.indices.items():
-            first.setdefault(tuple(part.start for part in index), rank)
-        return {rank: self.indices[rank] for rank in first.values()}
+        return {rank: self.indices[rank] for rank in self.holders}
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.array.stored_shape) * self.stored_dtype.itemsize
 
     @functools.cached_property
     def senders(self) -> int:
@@ -104,7 +113,7 @@ class Array:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self._type.array.stored_shape) * self._type.stored_dtype.itemsize
+        return self._type.nbytes
 
     @property
     def spec(self) -> PartitionSpec:

@@ -22,6 +22,7 @@ from xla_orch.driver._blame import Member
 from xla_orch.driver._compile_log import Compilation
 from xla_orch.driver._compiler import Compiler
 from xla_orch.driver._launch import Gang, launch
+from xla_orch.driver._lending import Lender
 from xla_orch.driver._link import Group
 from xla_orch.driver._mesh import Mesh
 from xla_orch.driver._preflight import check_mode
@@ -102,6 +103,8 @@ class Cluster:
             if step_timeout is not None:
                 stack.callback(Watchdog(self._stream, self._health, step_timeout).stop)
             self._transfers = Transfers(self._stream)
+            self._lender = Lender(self._stream)
+            stack.callback(self._lender.close)
             self._everyone = self._stream.group(range(len(gang.members)))
             self._resources = stack.pop_all()
         self.platform: str = reservation.platform

@@ -12,6 +12,7 @@ import numpy as np
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._inbox import Request
 from xla_orch.driver._leaves import check_live, leaf_namer
+from xla_orch.driver._lending import WORTH_LENDING, Loan
 from xla_orch.driver._stream import Stream
 from xla_orch.protocol._instructions import FETCH
 
@@ -21,7 +22,7 @@ _flatten = jax.tree_util.default_registry.flatten
 class _Part:
     """The handles of a tree that belong to one cluster."""
 
-    __slots__ = ("group", "positions", "request", "stream", "types")
+    __slots__ = ("group", "loans", "positions", "request", "stream", "types")
 
     def __init__(self, stream: Stream, leaves: list[Any], positions: Sequence[int]) -> None:
         self.stream = stream
@@ -33,6 +34,7 @@ class _Part:
         else:
             self.group = stream.group(rank for group in groups for rank in group.ranks)
         self.request = Request(len(self.group.links))
+        self.loans: dict[int, Loan] = {}  # for large arrays, by their place among `types`
 
     def send(self, tree: Any, leaves: list[Any], data: bool) -> None:
         self.stream.admit(self.group)
@@ -45,13 +47,25 @@ class _Part:
                     "the array" if tree is leaves[position] else leaf_namer(tree, "tree")(position)
                 )
                 check_live(leaves[position], name)
-            self.stream.submit(self.group, FETCH, (ids, senders), request=self.request)
+            fields = (ids, senders, self.request.then is not None, data and self._borrow())
+            self.stream.submit(self.group, FETCH, fields, request=self.request)
+
+    def _borrow(self) -> dict[int, Any]:
+        """Workers on this host write a large array straight into the result."""
+        places = {}
+        for i, made in enumerate(self.types):
+            if made.nbytes < WORTH_LENDING:
+                continue
+            if loan := made.mesh.cluster._lender.room(made.nbytes, list(made.pieces), self.request):
+                self.loans[i] = loan
+                places[i] = (loan.segment.place, made.array.stored_shape, made.pieces)
+        return places
 
     def collect(self, values: list[Any], timeout: float | None = None) -> None:
         replies = self.stream.results(self.request, timeout)
         shards = {rank: iter(reply) for rank, reply in replies.items()}
-        for position, array_type in zip(self.positions, self.types, strict=True):
-            values[position] = _assemble(array_type, shards)
+        for i, (position, array_type) in enumerate(zip(self.positions, self.types, strict=True)):
+            values[position] = _assemble(array_type, shards, self.loans.pop(i, None))
 
 
 def _parts(leaves: list[Any]) -> list[_Part]:
@@ -62,10 +76,12 @@ def _parts(leaves: list[Any]) -> list[_Part]:
     return [_Part(stream, leaves, found) for stream, found in positions.items()]
 
 
-def _assemble(array_type: ArrayType, shards: dict[int, Any]) -> Any:
+def _assemble(array_type: ArrayType, shards: dict[int, Any], loan: Loan | None) -> Any:
     array, dtype, pieces = array_type.array, array_type.stored_dtype, array_type.pieces
     shape = array_type.shard_shape
-    if len(pieces) == 1:
+    if loan:
+        value = np.ndarray(array.stored_shape, dtype, loan.result())
+    elif len(pieces) == 1:
         data = next(shards[next(iter(pieces))])
         # A blob's memory is ours to hand over. Bytes are read-only, so they are copied.
         value = np.ndarray(shape, dtype, bytearray(data) if type(data) is bytes else data)

@@ -20,7 +20,7 @@ from typing import Any
 
 from xla_orch._errors import Error
 from xla_orch.driver._blame import Blame
-from xla_orch.driver._link import Link
+from xla_orch.driver._link import Link, Route
 from xla_orch.protocol._instructions import FAULT, PRINT, REPLY, TRIAL, Fault
 from xla_orch.protocol._wire import WINDOW
 
@@ -33,11 +33,12 @@ _log = logging.getLogger("xla_orch")
 class Request:
     """An instruction that each of `count` ranks answers once."""
 
-    __slots__ = ("count", "done", "failure", "on_fault", "op", "replies", "seq", "then")
+    __slots__ = ("count", "done", "failure", "on_fault", "op", "replies", "seq", "then", "urgent")
 
     def __init__(self, count: int, then: Callable[["Request"], None] | None = None) -> None:
         self.op = ""
         self.seq = 0
+        self.urgent = False  # a thread waits for it
         self.count = count
         self.then = then  # called on the background thread once it is done
         self.on_fault: Callable[[Request], None] | None = None  # called at the first Fault
@@ -51,7 +52,7 @@ class Request:
 
 class Inbox:
     def __init__(
-        self, links: Sequence[Link], blame: Blame, on_failure: Callable[[Error], None]
+        self, routes: Sequence[Route], blame: Blame, on_failure: Callable[[Error], None]
     ) -> None:
         self.failure: Error | None = None
         self.messages = 0
@@ -59,7 +60,7 @@ class Inbox:
         self._on_failure = on_failure
         self._reader: object = None
         self._heir: object = None  # who is to be the reader after this turn
-        self.resume(links, blame)
+        self.resume(routes, blame)
         self._interrupted = False  # receivers may hold messages that were not delivered
         self._sleepers: dict[Any, Callable[[], bool]] = {}  # a lock to release, and when
         self._futures: set[int] = set()
@@ -76,12 +77,12 @@ class Inbox:
             time.sleep(0.001)
         return self.failure is None
 
-    def resume(self, links: Sequence[Link], blame: Blame) -> None:
+    def resume(self, routes: Sequence[Route], blame: Blame) -> None:
         """Reads from a new gang."""
         self.blame = blame
-        self._links = {link.socket.fileno(): link for link in links}
+        self._routes = {route.socket.fileno(): route for route in routes}
         self._poll = select.poll()
-        for descriptor in self._links:
+        for descriptor in self._routes:
             self._poll.register(descriptor, select.POLLIN)
         self._heir = self._reader = None
 
@@ -150,13 +151,13 @@ class Inbox:
                 return None
             self._reader = me
             if self._interrupted:
-                for link in list(self._links.values()):
-                    self._read(link, receive=False)
+                for route in list(self._routes.values()):
+                    self._read(route, receive=False)
                 self._interrupted, seconds = False, 0
             events = self._poll.poll(seconds * 1000)
             self._interrupted = True
             for descriptor, _ in events:
-                self._read(self._links[descriptor])
+                self._read(self._routes[descriptor])
             self._interrupted = False
             if self.blame.since is not None:
                 self._judge()
@@ -169,34 +170,47 @@ class Inbox:
                     lock.release()
         return len(events)
 
-    def _read(self, link: Link, receive: bool = True) -> None:
+    def _read(self, route: Route, receive: bool = True) -> None:
         try:
             if receive:
-                link.receiver.receive()
-            for (kind, seq, credit, value), _ in link.receiver.messages():
-                link.limit = credit + WINDOW
-                if kind == PRINT:
-                    _show(link.rank, *value)
-                    continue
-                if kind == TRIAL:
-                    link.trial = seq
+                route.receiver.receive()
+            for message, _ in route.receiver.messages():
+                if not route.relayed:
+                    self.messages += self._deliver(route.links[0], *message)
                     continue
                 self.messages += 1
-                if kind == REPLY:
-                    self._take(link, seq, value)
-                elif kind == FAULT and value.fatal:
-                    self.blame.halted(value, seq)
-                elif kind == FAULT and value not in link.unreported:
-                    link.unreported.append(value)
+                for slot, forwarded in message:
+                    if forwarded is None:
+                        self.blame.lost(route.links[slot].rank, "its connection ended")
+                    else:
+                        self._deliver(route.links[slot], *forwarded)
         except BlockingIOError:
             pass
         except OSError as error:
             if type(error) is TimeoutError and error.errno is None:
                 raise  # from a signal handler, not from the socket
-            self.blame.lost(link.rank, f"its connection ended ({error})")
-            for descriptor in [d for d, other in self._links.items() if other is link]:
+            for link in route.links:
+                self.blame.lost(link.rank, f"its connection ended ({error})")
+            for descriptor in [d for d, other in self._routes.items() if other is route]:
                 self._poll.unregister(descriptor)
-                del self._links[descriptor]
+                del self._routes[descriptor]
+
+    def _deliver(self, link: Link, kind: int, seq: int, credit: int, value: Any) -> bool:
+        """Says whether it counts as a message, which mere news does not."""
+        link.limit = credit + WINDOW
+        if kind == REPLY:
+            self._take(link, seq, value)
+        elif kind == PRINT:
+            _show(link.rank, *value)
+            return False
+        elif kind == TRIAL:
+            link.trial = seq
+            return False
+        elif kind == FAULT and value.fatal:
+            self.blame.halted(value, seq)
+        elif kind == FAULT and value not in link.unreported:
+            link.unreported.append(value)
+        return True
 
     def _take(self, link: Link, seq: int, value: Any) -> None:
         request = self.pending.get(seq)

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from xla_orch._errors import ConfigError, PlacementError, PreflightError, ProgramError, WorkerLost
 from xla_orch.actors._coordinator import Coordinator
 from xla_orch.actors._keeper import Keeper
+from xla_orch.actors._relay import Relay
 from xla_orch.actors._worker import Worker
 from xla_orch.driver import _rollcall, _torch_xla
 from xla_orch.driver._blame import COORDINATOR, Member
@@ -30,10 +31,12 @@ from xla_orch.protocol._instructions import Health
 
 _log = logging.getLogger("xla_orch")
 
+_RELAY_FROM = 32  # workers. With fewer, the extra hop costs more than the sends that it saves.
 _SETUP = "setup"
 _DROP_ROUNDS = 3  # An autoscaler could bring bad nodes for ever.
 
 _Worker: Any = ray.remote(Worker)
+_Relay: Any = ray.remote(Relay)
 _Coordinator: Any = ray.remote(Coordinator)
 _Keeper: Any = ray.remote(Keeper)
 
@@ -139,8 +142,9 @@ class Gang:
         self._slots = reservation.slots
         self._workers: list[Any] = []
         self._coordinator: Any = None
+        self._relays: list[Any] = []
         try:
-            runtime_env = _checked(runtime_env)
+            self._runtime_env = runtime_env = _checked(runtime_env)
             self._preflight = Preflight(preflight, reservation, runtime_env)
             coordinator = self._start(actors or Actors(self._slots, runtime_env))
             self._form(reservation.platform if runtime == "jax" else "cpu", coordinator, setup)
@@ -191,15 +195,38 @@ class Gang:
             self.members[rank] = dataclasses.replace(self.members[rank], device=device)
 
     def _connect(self) -> None:
-        for rank, address in enumerate(self.addresses):
+        addresses = self._relayed_addresses()
+        connected: dict[tuple[str, int], socket.socket] = {}
+        for rank, address in enumerate(addresses):
             try:
-                self.connections.append(_handshake.connect(address, self.secret, _handshake.DRIVER))
+                if address not in connected:
+                    connected[address] = _handshake.connect(address, self.secret, _handshake.DRIVER)
             except OSError as error:
                 raise WorkerLost(
                     f"The driver cannot reach rank {rank} at {address[0]}:{address[1]} ({error}). "
                     "It must be able to open connections to any port of the workers' nodes.",
                     [rank],
                 ) from error
+            self.connections.append(connected[address])
+
+    def _relayed_addresses(self) -> list[tuple[str, int]]:
+        """Where the driver reaches each rank: in a large gang, at a relay on its node."""
+        by_node: dict[str, list[int]] = {}
+        for rank, slot in enumerate(self._slots):
+            by_node.setdefault(slot.node_id, []).append(rank)
+        started = {}
+        for node, ranks in by_node.items() if len(self._slots) >= _RELAY_FROM else ():
+            if len(ranks) > 1:
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                relay = _Relay.options(
+                    num_cpus=0, scheduling_strategy=there, runtime_env=self._runtime_env
+                ).remote()
+                self._relays.append(relay)
+                workers = [self.addresses[rank] for rank in ranks]
+                started[ranks[0]] = relay.start.remote(self.number, self.secret, workers)
+        relays = self._gather("starting a relay", started)
+        first = (by_node[slot.node_id][0] for slot in self._slots)
+        return [relays.get(head, own) for head, own in zip(first, self.addresses, strict=True)]
 
     def _each(
         self, what: str, method: str, arguments: Callable[[int], tuple[Any, ...]]
@@ -274,7 +301,7 @@ class Gang:
 
     def stop(self) -> None:
         if self._session.connected:
-            for actor in filter(None, [*self._workers, self._coordinator]):
+            for actor in filter(None, [*self._workers, self._coordinator, *self._relays]):
                 ray.kill(actor)
 
 

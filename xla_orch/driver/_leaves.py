@@ -8,6 +8,7 @@ import numpy as np
 
 from xla_orch._errors import ConfigError
 from xla_orch.driver._array import Array, ArrayType
+from xla_orch.driver._lending import WORTH_LENDING
 from xla_orch.frontends._host import SCALARS, stored
 from xla_orch.protocol._wire import array_blob
 
@@ -33,18 +34,16 @@ def _is_weak(value: Any) -> bool:
 def capture(value: Any, placed: ArrayType, ranks: Sequence[int]) -> Any:
     """A copy of the bytes that the ranks need: one for all, or a list with one for each."""
     whole = stored(value, placed.array, placed.stored_dtype)
-    if len(placed.pieces) == 1:
+    if len(placed.pieces) == 1 and whole.nbytes < WORTH_LENDING:
         return array_blob(whole, copy=True)
-    if len(placed.pieces) == len(ranks):
+    if len(placed.pieces) == len(ranks) and whole.nbytes < WORTH_LENDING:
         return [array_blob(whole[placed.indices[rank]], copy=True) for rank in ranks]
-    blobs = {
-        _corner(index): array_blob(whole[index], copy=True) for index in placed.pieces.values()
-    }
-    return [blobs[_corner(placed.indices[rank])] for rank in ranks]
-
-
-def _corner(index: tuple[slice, ...]) -> tuple[int, ...]:
-    return tuple(part.start for part in index)
+    parts = [(whole[placed.pieces[first]], holders) for first, holders in placed.holders.items()]
+    loans = placed.mesh.cluster._lender.copies(parts)
+    by_rank = {}
+    for loan, (part, holders) in zip(loans, parts, strict=True):
+        by_rank.update(dict.fromkeys(holders, loan or array_blob(part, copy=True)))
+    return by_rank[ranks[0]] if len(parts) == 1 else [by_rank[rank] for rank in ranks]
 
 
 def check_live(handle: Array, name: str) -> None:

@@ -4,57 +4,54 @@ import socket
 from collections.abc import Sequence
 
 from xla_orch.protocol import _wire
+from xla_orch.protocol._connection import Connection
 from xla_orch.protocol._instructions import Fault
+
+Frame = list[_wire.Buffer]
 
 
 class Link:
-    """One rank's connection."""
+    """What the driver keeps for one rank."""
 
-    def __init__(self, rank: int, connection: socket.socket, gang: int) -> None:
+    def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.box: list[_wire.Buffer] = []  # frames that the socket has yet to take
         self.owed: list[int] = []  # frees that wait for a message to this rank
         self.unreported: list[Fault] = []  # failures that wait for a fetch from this rank
-        self.connect(connection, gang)
 
-    def connect(self, connection: socket.socket, gang: int) -> None:
+    def connect(self, route: "Route", slot: int) -> None:
         """Starts with a worker that has been sent nothing."""
-        connection.setblocking(False)
-        self.socket = connection
-        self.receiver = _wire.Receiver(connection, gang)
-        self.box.clear()
-        self.stalled = False  # the socket took less than it was offered
+        self.route = route
+        self.bit = 1 << slot  # its address among the route's ranks
         self.spent = 0  # the cost of all frames so far
         self.limit = _wire.WINDOW  # what the worker's credit covers
         self.trial = 0  # the program that would be to blame if this rank died now
-        self._sent: list[int] = []  # bytes that left, and are still at the start of the box
 
-    def flush(self) -> None:
-        """Offers the box to the socket, without waiting.
 
-        An interrupt must neither lose bytes nor repeat them. Python raises one only at a call or
-        a loop, so the count is recorded within the sending call, and settled without a call.
-        """
-        box, sent = self.box, self._sent
-        try:
-            while box:
-                if not sent:
-                    sent.extend(map(self.socket.sendmsg, (box[:512],)))
-                left, done, rest = sent[0], 0, []
-                for piece in box:
-                    if left < len(piece):
-                        rest = [memoryview(piece)[left:]]
-                        done += 1
-                        break
-                    left -= len(piece)
-                    done += 1
-                box[:done] = rest
-                del sent[0]
-            self.stalled = False
-        except BlockingIOError:
-            self.stalled = True
-        except OSError:
-            box.clear()  # the reader finds the connection closed, and reports it
+class Route(Connection):
+    """A connection to one worker, or to the relay of a host's workers (actors/_relay.py)."""
+
+    def __init__(self, connected: socket.socket, gang: int, links: Sequence[Link]) -> None:
+        super().__init__(connected, gang)
+        self.gang = gang
+        self.links = links
+        self.relayed = len(links) > 1
+        for slot, link in enumerate(links):
+            link.connect(self, slot)
+
+    def addressed(self, frames: Sequence[tuple[int, Frame]]) -> Frame:
+        """What to send so that each frame reaches the ranks in its mask."""
+        if not self.relayed:
+            return frames[0][1]
+        message = [(mask, list(map(_wire.blob, frame))) for mask, frame in frames]
+        return _wire.encode(self.gang, message)[0]
+
+
+def connect(links: Sequence[Link], sockets: Sequence[socket.socket], gang: int) -> list[Route]:
+    """`sockets` is by rank. Ranks that have the same one share a relay."""
+    sharing: dict[socket.socket, list[Link]] = {}
+    for link, connected in zip(links, sockets, strict=True):
+        sharing.setdefault(connected, []).append(link)
+    return [Route(connected, gang, served) for connected, served in sharing.items()]
 
 
 class Group:
@@ -63,26 +60,55 @@ class Group:
     def __init__(self, links: Sequence[Link]) -> None:
         self.links = links
         self.ranks = tuple(link.rank for link in links)
-        self.boxes = [link.box for link in links]
         self.freed: list[int] = []  # appended to by finalizers, which take no lock
         self.overlapping: list[Group] = []
+        self.follow_links()
+
+    def follow_links(self) -> None:
+        """Takes note of the routes by which the ranks are reached now."""
+        self._masks: dict[Route, int] = {}
+        for link in self.links:
+            self._masks[link.route] = self._masks.get(link.route, 0) | link.bit
+        self.routes = list(self._masks)
+        self.boxes = [route.box for route in self.routes]
+        self.relayed = any(route.relayed for route in self.routes)
+
+    def for_all(self, frame: Frame) -> list[Frame]:
+        """What each route is sent, so that every rank gets `frame`."""
+        made: dict[int, Frame] = {}  # most hosts have the same mask
+        return [
+            made.get(mask) or made.setdefault(mask, route.addressed([(mask, frame)]))
+            if route.relayed
+            else frame
+            for route, mask in self._masks.items()
+        ]
+
+    def for_each(self, frames: Sequence[Frame]) -> list[Frame]:
+        """What each route is sent, so that every rank gets its own of `frames`."""
+        by_route: dict[Route, list[tuple[int, Frame]]] = {route: [] for route in self.routes}
+        for link, frame in zip(self.links, frames, strict=True):
+            by_route[link.route].append((link.bit, frame))
+        return [route.addressed(addressed) for route, addressed in by_route.items()]
 
     def frees(self) -> list[int]:
         """The ids that the next message to this group carries. See `settle`."""
         if not self.overlapping:
             return self.freed[:]
-        for group in (self, *self.overlapping):
+        for group in self.overlapping:
             if count := len(group.freed):
                 for link in group.links:
                     link.owed += group.freed[:count]
                 del group.freed[:count]
+        own = self.freed[:]
+        self._own = len(own)
         owed = [link.owed for link in self.links if link.owed]
-        return list(set().union(*owed)) if owed else []
+        return list(set(own).union(*owed)) if owed else own
 
     def settle(self, count: int) -> None:
         """Forgets `frees` once they are on their way. To send them twice would do no harm."""
         if self.overlapping:
-            for link in self.links:
-                link.owed.clear()
-        else:
-            del self.freed[:count]
+            if count > self._own:
+                for link in self.links:
+                    link.owed.clear()
+            count = self._own
+        del self.freed[:count]

@@ -238,7 +238,7 @@ class Recovery:
                 stream.resend(*message)
             replay.messages.clear()
             stream.outbox.flush()
-        stream.inbox.resume(stream.links, blame)
+        stream.inbox.resume(stream.routes, blame)
         self._keepers.serve([slot.node_id for slot in gang.slots])
 
     def _report(self, steps: int, caught_up: Request) -> None:

@@ -47,11 +47,8 @@ def _hash_shards(arrays: list[jax.Array]) -> list[bytes]:
 
 def _dissenters(array: Array, hashes: dict[int, bytes]) -> list[int]:
     """The ranks outside each shard's majority. With no majority, all that hold the shard."""
-    holders = collections.defaultdict(list)
-    for rank, index in array._type.indices.items():
-        holders[tuple(part.start for part in index)].append(rank)
     found = []
-    for ranks in holders.values():
+    for ranks in array._type.holders.values():
         common, votes = collections.Counter(hashes[rank] for rank in ranks).most_common(1)[0]
         found += [rank for rank in ranks if hashes[rank] != common or 2 * votes <= len(ranks)]
     return sorted(found)

@@ -9,13 +9,14 @@ import copy
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
+from time import monotonic
 from typing import Any
 
 from xla_orch._errors import Error
 from xla_orch.driver._blame import Blame, Member, Sites
 from xla_orch.driver._inbox import Inbox, Request, faults_of
 from xla_orch.driver._journal import Journal
-from xla_orch.driver._link import Group, Link
+from xla_orch.driver._link import Group, Link, connect
 from xla_orch.driver._outbox import Outbox
 from xla_orch.protocol._wire import encode
 
@@ -35,10 +36,11 @@ class Stream:
         self.gang = gang
         self.members = members
         self.sites = Sites()
-        self.links = [Link(rank, connection, gang) for rank, connection in enumerate(connections)]
+        self.links = [Link(rank) for rank in range(len(members))]
+        self.routes = connect(self.links, connections, gang)
         self.blame = Blame(members, self.sites)
-        self.outbox = Outbox(self.links)
-        self.inbox = Inbox(self.links, self.blame, on_failure)
+        self.outbox = Outbox(self.routes)
+        self.inbox = Inbox(self.routes, self.blame, on_failure)
         self.order = self.outbox.order
         self.reported = False  # whether the user has been given the gang's failure
         self.journal: Journal | None = None  # of a cluster that recovers
@@ -77,6 +79,7 @@ class Stream:
         self.outbox.flush()
         if not self.inbox.wait(granted, timeout):
             raise TimeoutError("the workers are still busy with earlier calls, which go on")
+        self.outbox.active_at = monotonic()
 
     def reserve(self, outputs: int = 0) -> int:
         """The next sequence number. The `outputs` numbers after it name what it makes."""
@@ -89,7 +92,7 @@ class Stream:
         frame, cost = encode(self.gang, (frees, instruction))
         if self.journal is not None:
             self.journal.record(group.ranks, frees, instruction, frame)
-        self.outbox.post(group, repeat(frame), urgent)
+        self.outbox.post(group, group.for_all(frame) if group.relayed else repeat(frame), urgent)
         for link in group.links:
             link.spent += cost
         if frees:
@@ -104,7 +107,8 @@ class Stream:
         if self.journal is not None:
             pieces = [piece for frame, _ in encoded for piece in frame]
             self.journal.record(group.ranks, frees, list(instructions), pieces)
-        self.outbox.post(group, [frame for frame, _ in encoded], urgent)
+        frames = [frame for frame, _ in encoded]
+        self.outbox.post(group, group.for_each(frames) if group.relayed else frames, urgent)
         for link, (_, cost) in zip(group.links, encoded, strict=True):
             link.spent += cost
         if frees:
@@ -115,16 +119,19 @@ class Stream:
     ) -> None:
         """Turns to a new gang. The caller holds `order`, and has paused the inbox."""
         self.gang, self.members = gang, members
-        for link, connection in zip(self.links, connections, strict=True):
-            link.socket.close()
-            link.connect(connection, gang)
+        for route in self.routes:
+            route.socket.close()
+        self.routes = self.outbox.routes = connect(self.links, connections, gang)
+        for group in self._groups.values():
+            group.follow_links()
 
     def resend(self, ranks: Sequence[int], frees: Any, instruction: Instruction) -> None:
         """Queues part of a replay, which waits for no credit. The caller holds `order`."""
         frame, cost = encode(self.gang, (frees, instruction))
         for rank in ranks:
-            self.links[rank].box += frame
-            self.links[rank].spent += cost
+            link = self.links[rank]
+            link.route.box += link.route.addressed([(link.bit, frame)])
+            link.spent += cost
 
     def secure(self, seq: int) -> None:
         """Waits until no recovery would repeat an instruction, which might then give other data."""
@@ -151,7 +158,7 @@ class Stream:
             seq = self.reserve(outputs)
             urgent = request is not None and request.then is None
             if request is not None:
-                request.op, request.seq = op, seq
+                request.op, request.seq, request.urgent = op, seq, urgent
                 self.inbox.expect(request)
             try:
                 if callable(fields):
@@ -180,6 +187,8 @@ class Stream:
             )
         if request.failure:
             raise self._told(request.failure)
+        if request.urgent:
+            self.outbox.active_at = monotonic()
 
     def replies(self, request: Request, timeout: float | None = None) -> dict[int, Any]:
         """Each rank's answer. Raises ProgramError if one is a Fault."""
@@ -226,8 +235,8 @@ class Stream:
         self.inbox.end(Error("the cluster is closed"))
         self.outbox.close()
         self.inbox.join()
-        for link in self.links:
-            link.socket.close()
+        for route in self.routes:
+            route.socket.close()
 
     def _told(self, failure: Error) -> Error:
         self.reported = True

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 # The fields after (op, seq, site), and the reply if there is one.
 EXECUTE = "x"  # program id, ids of the inputs on devices, [(position, bytes)] of those on the host
-FETCH = "f"  # array ids, for each a bit mask of the ranks that send it -> [bytes]
+# Array ids, and for each a bit mask of the ranks that send it -> [bytes]. It may go on with whether
+# the reply can wait for others, and {position: (Place, shape, {rank: index})} of shared memory.
+FETCH = "f"
 PUT = "put"  # MeshSpec, [ArraySpec], [bytes] of this rank's shards
 MAKE = "make"  # MeshSpec, [ArraySpec], pickled (fn, paths) -> None
 RUN = "run"  # MeshSpec, pickled (fn, args, kwargs) -> pickled result
@@ -26,6 +28,7 @@ TRANSFER = "transfer"  # id of a PLAN, array ids, whether to drop those afterwar
 FEED = "feed"  # MeshSpec, that of the ranks that load, pickled (fn, flags); kept under the id seq
 PEEK = "peek"  # id of a FEED, first step not yet taken, step -> Preview or None, from loaders only
 BATCH = "batch"  # id of a FEED, step, (ArraySpec, ...), each loader's Preview.mark
+SHARE = "share"  # the arguments of _shared.can_reach -> bool
 STATS = "stats"  # whether to drain the timeline -> Report
 
 REPLY = 0  # value: the result, or a Fault

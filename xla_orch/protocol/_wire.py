@@ -4,6 +4,7 @@ A frame is a header, the size of each blob, a pickled message, and the blobs. A 
 buffer that travels beside the pickle, so that neither side copies it.
 """
 
+import io
 import pickle
 import socket
 import struct
@@ -41,6 +42,10 @@ def encode(gang: int, message: Any) -> tuple[list[Buffer], int]:
         size = len(body)
         frame = _HEADER.pack(size, 0, gang, crc32(body)) + body
         return [frame], size if size > MIN_COST else MIN_COST
+    return _frame(gang, body, found)
+
+
+def _frame(gang: int, body: bytes, found: list[pickle.PickleBuffer]) -> tuple[list[Buffer], int]:
     blobs = [buffer.raw() for buffer in found]
     sizes = [len(view) for view in blobs]
     body = struct.pack(f"<{len(sizes)}Q", *sizes) + body
@@ -61,6 +66,16 @@ def array_blob(array: np.ndarray, *, copy: bool) -> Any:
     return pickle.PickleBuffer(flat.view(np.uint8))
 
 
+def encode_received(gang: int, message: Any) -> list[Buffer]:
+    """A frame for a message that was received, whose blobs are memoryviews by now."""
+    found: list[pickle.PickleBuffer] = []
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, 5, buffer_callback=found.append)
+    pickler.dispatch_table = {memoryview: lambda view: (memoryview, (pickle.PickleBuffer(view),))}
+    pickler.dump(message)
+    return _frame(gang, file.getvalue(), found)[0]
+
+
 def aligned(size: int) -> memoryview:
     """Fresh memory that a CPU device can adopt."""
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -68,10 +83,10 @@ def aligned(size: int) -> memoryview:
     return memory[start : start + size].data
 
 
-def send(connection: socket.socket, gang: int, message: Any) -> None:
+def send(connection: socket.socket, gang: int, message: Any, flags: int = 0) -> None:
     """Writes one frame to a blocking socket."""
     for piece in encode(gang, message)[0]:
-        connection.sendall(piece)
+        connection.sendall(piece, flags)
 
 
 class Receiver:

@@ -1,0 +1,68 @@
+"""Many light workers in one process. They speak the real protocol, and compute nothing."""
+
+import dataclasses
+import select
+import socket
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from xla_orch.actors._relay import relay
+from xla_orch.protocol import _instructions as ops
+from xla_orch.protocol import _wire
+from xla_orch.protocol._programs import Binary
+
+
+@dataclasses.dataclass
+class StandIn:
+    rank: int
+    socket: socket.socket
+    receiver: _wire.Receiver
+    taken: int = 0
+    granted: int = 0
+
+    def serve(self) -> None:
+        self.receiver.receive()
+        for (_, instruction), cost in self.receiver.messages():
+            self.taken += cost
+            if instruction[0] not in (ops.EXECUTE, ops.PUT):
+                self.send(ops.REPLY, instruction[1], self.answer(*instruction))
+            elif self.taken - self.granted >= _wire.GRANT_EVERY:
+                self.send(ops.CREDIT, 0, None)
+
+    def answer(self, op: str, seq: int, site: int, *fields: Any) -> Any:
+        if op == ops.FETCH:
+            return [bytes(4) for mask in fields[1] if mask >> self.rank & 1]
+        if op == ops.COMPILE:
+            inputs, outputs = fields[1].inputs, fields[1].outputs
+            shardings = (tuple(array.sharding for array in side) for side in (inputs, outputs))
+            return Binary(b"binary", b"", *shardings, {}, {})
+        return None
+
+    def send(self, kind: int, seq: int, value: Any) -> None:
+        self.granted = self.taken
+        _wire.send(self.socket, 0, (kind, seq, self.taken, value))
+
+
+def connected_pair(listener: socket.socket) -> tuple[socket.socket, socket.socket]:
+    pair = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    for end in pair:
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return pair
+
+
+def serve(hosts: Sequence[socket.socket], per_host: int) -> None:
+    """Each socket is the driver's connection to one worker, or to the real relay of `per_host`."""
+    sockets = list(hosts) if per_host == 1 else []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for host in hosts if per_host > 1 else ():
+            near, far = zip(*(connected_pair(listener) for _ in range(per_host)), strict=True)
+            threading.Thread(target=relay, args=(0, host, near), daemon=True).start()
+            sockets += far
+    workers = {s.fileno(): StandIn(r, s, _wire.Receiver(s, 0)) for r, s in enumerate(sockets)}
+    poll = select.poll()
+    for descriptor in workers:
+        poll.register(descriptor, select.POLLIN)
+    while True:
+        for descriptor, _ in poll.poll():
+            workers[descriptor].serve()
