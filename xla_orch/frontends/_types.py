@@ -106,7 +106,7 @@ def jax_format(sharding: Sharding, mesh: Any) -> NamedSharding | Format:
 def shape_dtype_struct(array: ArraySpec, mesh: Any) -> jax.ShapeDtypeStruct:
     sharding = None if array.sharding is None else jax_format(array.sharding, mesh)
     wide = array.dtype in ("int64", "uint64", "float64", "complex128")
-    kind = _jax.ExactStruct if wide and not jax.config.jax_enable_x64 else jax.ShapeDtypeStruct
+    kind = _jax.ExactStruct if wide and not jax.enable_x64.value else jax.ShapeDtypeStruct
     return kind(array.shape, jax_dtype(array), sharding=sharding, weak_type=array.weak)
 
 
