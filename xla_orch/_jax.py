@@ -217,7 +217,7 @@ def lift_constants(data: bytes, at_least: int) -> tuple[bytes, list[np.ndarray]]
         main: Any = ir.SymbolTable(module.operation)["main"]
         for constant in list(constants(main)):
             kind = constant.result.type
-            dtype = dtypes.get(getattr(kind, "element_type", None))
+            dtype = dtypes.get(getattr(kind, "element_type", kind))
             if dtype is None or (size := math.prod(kind.shape) * dtype.itemsize) < at_least:
                 continue
             # MLIR offers no buffer of bfloat16 and its kin, but prints any large array in hex.
@@ -332,6 +332,11 @@ def array_layout(array: Any) -> Any:
 
 def local_shard(array: Any) -> jax.Array:
     return array._arrays[0]
+
+
+def release_adopted() -> None:
+    """Lets go of the NumPy memory of freed arrays, which JAX otherwise does at some later call."""
+    native.collect_garbage()
 
 
 # Back ends

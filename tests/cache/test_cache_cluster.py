@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import importlib.util
+import json
 import os
 import signal
 import threading
 import time
 import tracemalloc
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,11 +19,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
 from xla_orch.cache._store import open_cache
+from xla_orch.cli import _doctor
 from xla_orch.driver._compiler import Compiler
+from xla_orch.workloads import gpt
 
 pytestmark = pytest.mark.filterwarnings("error::xla_orch.CacheWarning")
 
@@ -317,24 +323,35 @@ def test_distinct_programs_compile_side_by_side(cluster, later_run, on_workers, 
     assert len({compilation.ranks for compilation in cluster.compilations()}) == 3
 
 
-@pytest.mark.core
-def test_compiling_from_abstract_arguments_fills_the_entry_that_a_call_wants(cluster, later_run):
-    mesh = cluster.mesh({"data": 2, "model": 2})
-    specs = {"w": P(None, "model"), "b": P()}
-    state = {"w": np.ones((4, 4), np.float32), "b": np.ones(4, np.float32)}
-
-    def make():
-        def step(state, x):
-            return jax.tree.map(lambda leaf: leaf * x.sum(), state)
-
-        return mesh.jit(
-            step, in_shardings=(specs, P("data")), out_shardings=specs, donate_argnums=0
-        )
-
-    make().lower(*jax.eval_shape(lambda: (state, X))).compile()
+def test_the_programs_hook_fills_the_entries_that_training_wants(cluster, later_run):
+    params = {"layers": 1, "width": 16, "heads": 2, "context": 8, "batch": 4, "sample": 0}
+    run = types.SimpleNamespace(mesh=cluster.mesh({"data": 2, "model": 2}), params=params)
+    for function, arguments in gpt.programs(run).values():
+        function.lower(*arguments).compile()
     later_run()
+    program = {name: function for name, (function, _) in gpt.programs(run).items()}
+    batch = np.zeros((4, 9), np.int32)
     with cluster.no_compile():
-        assert xo.get(make()(mesh.put(state, specs), X))["b"][0] == X.sum()
+        state, _ = program["train_step"](program["init"](np.uint32(0)), batch)
+        state, _ = program["train_step"](state, batch)
+        assert np.isfinite(float(program["evaluate"](state["weights"], batch)))
+    assert cluster.stats().cache_hits == 3
+
+
+def test_doctor_shows_a_back_end_that_cannot_load(ray_session, monkeypatch):
+    def break_loader():
+        from jax.experimental import serialize_executable
+
+        def refuse(*args, **kwargs):
+            raise RuntimeError("Deserializing is not supported")
+
+        serialize_executable.deserialize_and_load = refuse
+
+    broken = functools.partial(xo.Cluster, devices=1, setup=break_loader)
+    monkeypatch.setattr(_doctor, "Cluster", broken)
+    result = CliRunner().invoke(_doctor.doctor, ["--json", "--platform=cpu"])
+    detail = json.loads(result.stdout)["trial"]["detail"]
+    assert "loading a binary" in detail and "Deserializing is not supported" in detail
 
 
 def test_a_worker_frees_the_received_binary_before_xla_copies_it(cluster, later_run, on_workers):

@@ -7,12 +7,12 @@ import sys
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from xla_orch._errors import ConfigError
 from xla_orch.cache._entry import Buffer
 
-Location = str | os.PathLike[str] | Literal[False] | None
+Location = str | os.PathLike[str] | bool | None
 
 _CHUNK = 16 << 20
 _USED = ".used"

@@ -85,9 +85,12 @@ def _examine(request: _plan.Request) -> tuple[str, list[Report], list[Finding]]:
 def _try_gang(platform: str, excluded: Sequence[str], known: Sequence[Finding]) -> dict[str, str]:
     """Starting a cluster compiles, reloads and runs a collective on its workers."""
     said = {str(finding) for finding in known}
+    news: list[str] = []
 
     def is_news(record: logging.LogRecord) -> bool:
-        return record.getMessage().removeprefix("Preflight: ") not in said
+        if fresh := (message := record.getMessage().removeprefix("Preflight: ")) not in said:
+            news.append(message)
+        return fresh
 
     log = logging.getLogger("xla_orch")
     log.addFilter(is_news)
@@ -100,7 +103,7 @@ def _try_gang(platform: str, excluded: Sequence[str], known: Sequence[Finding]) 
         ) as cluster:
             nodes = ", ".join(dict.fromkeys(worker.node for worker in cluster.workers))
             detail = f"{len(cluster.workers)} x {cluster.workers[0].target.device_kind} on {nodes}"
-            return {"status": "passed", "detail": detail}
+            return {"status": "passed", "detail": "; warning: ".join([detail, *news])}
     except PlacementError as error:
         return {"status": "skipped", "detail": str(error)}
     except Error as error:

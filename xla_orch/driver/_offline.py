@@ -124,10 +124,15 @@ class _OfflineMesh(Mesh):
     def __getattr__(self, name: str) -> NoReturn:
         if name not in ("_stream", "_group"):
             raise AttributeError(f"a mesh has no attribute {name!r}")
+        self._refuse()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError(
             f"{self._offline} has no devices, so nothing runs on its meshes. Compile a function "
             "with mesh.jit(fn).lower(...).compile(), giving arrays as jax.ShapeDtypeStructs."
         )
+
+    put = feed = make_array = load = load_safetensors = run = _refuse
 
     def _load(self, programs: Mapping[int, Program], callbacks: Any) -> Any:
         functions = callbacks.callbacks if isinstance(callbacks, _lower.Lowering) else ()
@@ -168,7 +173,7 @@ def _declare(topology: Topology) -> tuple[list[Any], list[Target]]:
             f"Compiling for {topology} needs the TPU compiler. Install xla_orch[tpu], on Linux."
         )
     with _environment(_libtpu_variables()):
-        devices = topologies.get_topology_desc(
+        devices: list[Any] = topologies.get_topology_desc(
             str(topology),
             "tpu",
             chips_per_host_bounds=(1, 1, 1),  # as workers do, each process has one chip
