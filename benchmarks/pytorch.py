@@ -1,4 +1,4 @@
-"""xla_orch.pytorch.Trainer on one CPU worker against torch_xla's own loop, and a second run of each.
+"""The PyTorch Trainer on one CPU worker against torch_xla's own loop, and a second run of each.
 
     python benchmarks/pytorch.py [--part step|cache] [--model resnet18|transformer] [--rounds N]
 

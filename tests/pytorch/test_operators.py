@@ -50,6 +50,8 @@ CASES = {
     "elu in place": (lambda: chain(nn.ELU(2.0, True), nn.Linear(8, 8), nn.CELU(0.5, True)), ROWS),
     "one row": (lambda: Apply(lambda x: F.cross_entropy(x[0], LABELS[0])), ROWS),
     "diagonals": (lambda: Apply(lambda x: x.diagonal(1).diag_embed(-1, 0, 1)), (4, 4, 4)),
+    "extremes": (lambda: Apply(lambda x: x / x.amax() + x.amin() + x.norm(-torch.inf)), ROWS),
+    "norm at zero": (lambda: Apply(lambda x: x + (0 * x).norm(dim=1, keepdim=True)), ROWS),
     "deviation": (lambda: Apply(lambda x: x.std(1) + F.kl_div(x, x.exp(), reduction="sum")), ROWS),
     "transformer": (encoder, SEQUENCE),
     "lstm": (lambda: Apply(lambda rnn, x: rnn(x)[0], nn.LSTM(8, 4, batch_first=True)), SEQUENCE),

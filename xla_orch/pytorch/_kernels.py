@@ -16,8 +16,8 @@ from torch._decomp import decomposition_table
 
 # Gives a boolean tensor of that shape, true with that probability, anew at each call of a program.
 Draw = Callable[[tuple[int, ...], float], Tensor]
-# torch_xla gives these a wrong gradient for negative inputs.
-_MISTAKEN = ("celu", "elu")
+# torch_xla gives the first two a wrong gradient below zero, and gets some orders of norm wrong.
+_MISTAKEN = ("celu", "elu", "linalg_vector_norm")
 # What common layers call, and torch_xla would run on the CPU, forward or backward.
 _DECOMPOSED = (
     "_adaptive_avg_pool2d",
@@ -55,6 +55,8 @@ def overridden(draw: Draw) -> Iterator[None]:
             library.impl(name, _operator(name).decompose, "AutogradXLA")
         for name in "diagonal", "diagonal_copy", "diagonal_scatter", "diag_embed":
             library.impl(name, _with_dims_swapped(name), "AutogradXLA", with_keyset=True)
+        for name in "amax", "amin":
+            library.impl(name, _with_dims_listed(name), "AutogradXLA", with_keyset=True)
         yield
 
 
@@ -75,6 +77,16 @@ def _with_dims_swapped(name: str) -> Callable[..., Tensor]:
         if ndim > 2 and (first % ndim, second % ndim) == (0, 1):
             offset, first, second = -offset, second, first
         return original.call_boxed(keys, *tensors, offset, first, second)
+
+    return kernel
+
+
+def _with_dims_listed(name: str) -> Callable[..., Tensor]:
+    """Given no dimension, PyTorch reduces all of them and torch_xla none."""
+    original = torch.library.get_kernel(_operator(name), "AutogradXLA")
+
+    def kernel(keys: Any, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+        return original.call_boxed(keys, x, dims or list(range(x.ndim)), keepdim)
 
     return kernel
 

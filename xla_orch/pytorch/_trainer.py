@@ -131,7 +131,8 @@ class Trainer:
                 f"optimizer.state_dict()}}, and got the keys {list(state_dict)[:4]}."
             )
         model, optimizer = self._programs.model, self._optimizer
-        state, host = dict(self.state), {}
+        state = dict(self.state)
+        host: dict[str, Any] = {}
         if "module" in state_dict:
             host["module"] = _weights.read(model, state_dict["module"])
         if "optimizer" in state_dict:

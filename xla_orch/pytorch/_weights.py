@@ -1,6 +1,5 @@
 """Moves a module's tensors to the workers and back."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from xla_orch.pytorch._optim import Tensors
 from xla_orch.pytorch._programs import Programs
 from xla_orch.pytorch._tensors import to_numpy, to_torch, torch_dtype
 
-Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Files = _safetensors.Files | None
 
 
 def put(mesh: Any, tree: Any, specs: Any) -> Any:
@@ -49,7 +48,7 @@ def place(programs: Programs, files: Files) -> Tensors:
     return stored | put(programs.mesh, values, {name: specs[name] for name in rest})
 
 
-def _from_files(programs: Programs, files: Files) -> Tensors:
+def _from_files(programs: Programs, files: _safetensors.Files) -> Tensors:
     """A tied tensor may be stored under any of its names."""
     model, stored = programs.model, _safetensors.tensors(files)
     names = {}
