@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def returned(folder: Path) -> list[dict[str, Any]]:
     return [record.result["result"] for record in read_results(str(folder / "results"))]
 
 
-def longest_gaps(results: list[dict[str, Any]]) -> tuple[float, float]:
+def gaps_between(results: list[dict[str, Any]]) -> tuple[float, float]:
     """The median and the most milliseconds from one entry's return to the next one's call."""
     gaps = [1e3 * (b["entered"] - a["left"]) for a, b in itertools.pairwise(results)]
     return statistics.median(gaps), max(gaps)
@@ -95,7 +96,7 @@ def speed(root: Path, fresh_cases: int) -> bool:
     shared = sweep(root / "shared", cases)
     fresh += [sweep(root / "fresh", [own]) for own in cases[fresh_cases // 2 : fresh_cases]]
     peer = CASES * statistics.fmean(fresh)
-    median, worst = longest_gaps(returned(root / "shared"))
+    median, worst = gaps_between(returned(root / "shared"))
     print(f"{CASES} cases on one set of {WORKERS} workers: {shared:.1f} s")
     print(f"{CASES} cases on fresh workers: {peer:.1f} s ({fresh_cases} of them were run)")
     fast = verdict(f"{peer / shared:.1f}x faster, target 10x", peer / shared >= 10)
@@ -105,13 +106,15 @@ def speed(root: Path, fresh_cases: int) -> bool:
 
 def memory(root: Path) -> bool:
     cases = [{"seed": n, "variant": n, "ballast_mib": 16} for n in range(MEMORY_CASES)]
-    sweep(root / "memory", cases)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Recompile storm")  # which is the point here
+        sweep(root / "memory", cases)
     results = returned(root / "memory")
     resident = [result["worker_mib"] for result in results]
     marks = {n: statistics.median(resident[n - 20 : n]) for n in range(40, MEMORY_CASES + 1, 40)}
     print(f"{MEMORY_CASES} cases, each with its own program and 16 MiB of arrays on each worker")
     print("largest worker, MiB: " + ", ".join(f"{m:.0f} at case {n}" for n, m in marks.items()))
-    print("between cases: median {:.0f} ms, most {:.0f} ms".format(*longest_gaps(results)))
+    print("between cases: median {:.0f} ms, most {:.0f} ms".format(*gaps_between(results)))
     growth = marks[MEMORY_CASES] - marks[40]
     return verdict(f"growth after case 40: {growth:+.1f} MiB, target under 20", growth < 20)
 

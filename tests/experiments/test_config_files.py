@@ -115,6 +115,8 @@ def test_a_mistake_is_named_with_its_place(load, text, message):
         (b"", "the file is empty"),
         (b"# only a comment\n---\n", "the file is empty"),
         (b"- a\n- b\n", "`key: value` lines"),
+        (b"```yaml\nname: a\n```", "bad.yaml:1: a Markdown fence"),
+        ("name:\u00a0a\nentry: b".encode(), "bad.yaml:1: a non-breaking space"),
         (b"name: a\n", "entry: this key is required"),
         (b"\x1f\x8b\x08\x00\x00\xff", "not a text file"),
         (

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import secrets
 import shutil
 import socket
 import subprocess
@@ -57,10 +58,10 @@ def eventually(check, seconds=240):
     pytest.fail(f"Still false after {seconds} s: {check}")
 
 
-def http(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        url, timeout=30
-    ) as reply:
+def http(head, url):
+    token = {"Authorization": f"Bearer {head.env['RAY_AUTH_TOKEN']}"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, headers=token), timeout=30) as reply:
         return reply.read().decode()
 
 
@@ -76,6 +77,8 @@ def head(tmp_path_factory):
     env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_AUTH")} | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONUNBUFFERED": "1",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_metrics_report_interval_ms": "1000",
@@ -165,7 +168,7 @@ def test_submit_follows_a_job_that_reaches_prometheus_and_stops_cleanly(head, wr
             stop = next(m[0] for line in submit.stdout if (m := re.search("ray job stop .*", line)))
             eventually(has_rows(head.root / "runs/stopped/default/metrics.jsonl", 3))
             counter = r'ray_xla_orch_steps_total\{.*experiment="stopped".*\} [1-9]'
-            eventually(lambda: re.search(counter, http(head.metrics)))
+            eventually(lambda: re.search(counter, http(head, head.metrics)), 90)
             assert shell(head, *stop.split()).returncode == 0
             log = submit.stdout.read()
         except BaseException:
@@ -187,7 +190,7 @@ def test_a_job_whose_case_fails_is_failed(head, write):
     assert done.returncode == 1
     assert "[default] failed: ValueError: no good" in done.stdout
     job = re.search(r"Submitted (\w+)", done.stdout)[1]
-    assert json.loads(http(f"{head.dashboard}/api/jobs/{job}"))["status"] == "FAILED"
+    assert json.loads(http(head, f"{head.dashboard}/api/jobs/{job}"))["status"] == "FAILED"
 
 
 def test_a_terminal_gets_bars_and_a_kill_leaves_readable_results(head, write):

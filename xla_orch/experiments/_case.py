@@ -15,7 +15,7 @@ from xla_orch.experiments._config import Case
 from xla_orch.experiments._exporters import TensorBoard
 from xla_orch.experiments._interrupts import Interrupts
 from xla_orch.experiments._json import to_json
-from xla_orch.experiments._meshes import lay_out
+from xla_orch.experiments._meshes import by_rank, lay_out
 from xla_orch.experiments._metrics import MetricsLog, Sink
 from xla_orch.experiments._monitor import Counters, Periodic
 from xla_orch.experiments._profile import Profiler
@@ -101,7 +101,7 @@ class CaseRun:
         cluster, settings = self._cluster, self._case.settings
         main, named = lay_out(settings, len(cluster.workers))
         self._axes = main.axes
-        everyone, profiler = cluster.mesh({"all": len(cluster.workers)}), None
+        everyone, profiler = by_rank(cluster), None
         if steps := settings.profile:
             profiler = Profiler(steps.start, steps.stop, everyone, self._folder / "profile")
         run = Run(

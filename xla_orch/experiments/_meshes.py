@@ -38,6 +38,11 @@ def lay_out(keys: CaseKeys, devices: int) -> tuple[Layout, dict[str, Layout]]:
     return main, named
 
 
+def by_rank(cluster: Any) -> Any:
+    """All workers, in an order that makes `mesh.run` answer by rank."""
+    return cluster.mesh({"all": len(cluster.workers)}, ranks=range(len(cluster.workers)))
+
+
 def devices_needed(keys: CaseKeys) -> int | None:
     """The fewest workers that hold every mesh, or None if the meshes adapt to any number."""
     adapts = [-1 in mesh.axes.values() and not mesh.ranks for mesh in keys.meshes.values()]

@@ -30,7 +30,13 @@ _PHASES = {
     "input": ("waiting for input", "#d55e00"),
     "other": ("other: tracing, set-up, fetching", "#cfd5dc"),
 }
-_KIND_COLOURS = {"execute": "#0072b2", "compile": "#e69f00", "load": "#009e73", "run": "#cc79a7"}
+_KIND_COLOURS = {
+    "execute": "#0072b2",
+    "compile": "#e69f00",
+    "load": "#009e73",
+    "run": "#cc79a7",
+    "transfer": "#56b4e9",
+}
 _OTHER_KIND = "#8792a0"
 _MOST_PLOTS = 8
 _MOST_OPEN = 4

@@ -5,6 +5,8 @@ import importlib.metadata
 import platform
 from typing import TYPE_CHECKING, Any
 
+from xla_orch.experiments._meshes import by_rank
+
 if TYPE_CHECKING:
     from xla_orch.driver._cluster import Cluster
 
@@ -45,7 +47,7 @@ def describe_cluster(cluster: "Cluster") -> dict[str, Any]:
         flags = {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
         return device.device_kind, " ".join(device.client.platform_version.split()), flags
 
-    answers = cluster.mesh({"all": len(cluster.workers)}).run(describe_worker)
+    answers = by_rank(cluster).run(describe_worker)
     _, backend, flags = answers[0]
     devices = [
         {"rank": w.rank, "node": w.node, "pid": w.pid, "device": str(w.device), "kind": answer[0]}

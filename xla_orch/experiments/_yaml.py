@@ -211,15 +211,18 @@ class _Reader:
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> ConfigError:
         marks: list[Any] = [mark for mark in (error.problem_mark, error.context_mark) if mark]
         numbers = [min(mark.line, len(self._lines) - 1) for mark in marks] or [0]
-        for number in numbers:
+        # The parser may stumble only on the line after the mistake.
+        for number in (*numbers, max(0, numbers[0] - 1)):
             line, where = self._lines[number][:1000], self._locate(number + 1)
             if "nesting depth" in str(error.problem):  # The parser reads ahead, to its own limit.
                 return ConfigError(f"{where}: {_TOO_DEEP}")
             if re.match(" *\t", line):
                 return ConfigError(f"{where}: a tab in the indent. YAML is indented with spaces.")
+            if line.startswith("```"):
+                return ConfigError(f"{where}: a Markdown fence. Remove the ``` lines.")
             if _ODD_SPACE.search(line):
                 return ConfigError(f"{where}: a non-breaking space. Use ordinary spaces.")
-            if re.search(r"[\[{][^\"']*\$\{", line):
+            if re.search(r"(?<!\$)[\[{][^\"']*\$\{", line):
                 return ConfigError(f'{where}: inside braces or brackets, quote "${{...}}".')
         context = f" {error.context} from line {numbers[-1] + 1}" if error.context else ""
         return ConfigError(
