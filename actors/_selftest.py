@@ -26,8 +26,10 @@ def compile_and_reload() -> tuple[float, float, float | str]:
     compiled = jax.jit(_program).lower(x).compile()
     answers = float(_program(_MATRIX)), float(jax.device_get(compiled(x)))
     try:
-        binary = serialize_executable.serialize(compiled)
-        loaded = serialize_executable.deserialize_and_load(*binary, execution_devices=[device])
+        data, inputs, outputs = serialize_executable.serialize(compiled)
+        loaded = serialize_executable.deserialize_and_load(
+            data, inputs, outputs, execution_devices=[device]
+        )
     except Exception as error:  # Each back end refuses in its own way.
         return *answers, repr(error)
     return *answers, float(jax.device_get(loaded(x)))

@@ -12,8 +12,9 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
@@ -22,34 +23,54 @@ import ray
 import ray.cluster_utils
 
 import xla_orch as xo
+from xla_orch.driver._preflight import Preflight
 
+STEPS = ("__init__", "check_nodes", "check_devices", "notes")
 SMALL = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 
-def seconds_to_start(devices: int, preflight: str) -> float:
-    start = time.perf_counter()
+def start_once(devices: int, preflight: str) -> tuple[float, float]:
+    """Seconds for the whole start, and for the preflight's steps, which nothing else overlaps."""
+    spent = []
+
+    def timed(step: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            begin = time.perf_counter()
+            result = step(*args)
+            spent.append(time.perf_counter() - begin)
+            return result
+
+        return call
+
+    steps = {name: timed(getattr(Preflight, name)) for name in STEPS}
     options = {"platform": "cpu", "cpus_per_worker": 0, "cache_dir": False}
-    with xo.Cluster(devices=devices, preflight=preflight, **options):
-        seconds = time.perf_counter() - start
+    with mock.patch.multiple(Preflight, **steps):
+        start = time.perf_counter()
+        with xo.Cluster(devices=devices, preflight=preflight, **options):
+            seconds = time.perf_counter() - start
     time.sleep(1)  # The old workers' exit would slow the next start.
-    return seconds
+    return seconds, sum(spent)
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} s ({min(values):.2f} to {max(values):.2f})"
 
 
 def overhead(devices: int, pairs: int) -> bool:
-    seconds_to_start(devices, "raise")
-    times: dict[str, list[float]] = {"skip": [], "raise": []}
+    start_once(devices, "raise")
+    runs: dict[str, list[tuple[float, float]]] = {"skip": [], "raise": []}
     for pair in range(pairs):
         for mode in ("skip", "raise") if pair % 2 else ("raise", "skip"):
-            times[mode].append(seconds_to_start(devices, mode))
-    without, with_it = (statistics.median(each) for each in times.values())
-    added = [b - a for a, b in zip(times["skip"], times["raise"], strict=True)]
-    limit = max(1.0, 0.1 * without)
+            runs[mode].append(start_once(devices, mode))
+    without = [whole for whole, _ in runs["skip"]]
+    with_it, steps = zip(*runs["raise"], strict=True)
+    added = [b - a for a, b in zip(without, with_it, strict=True)]
+    limit = max(1.0, 0.1 * statistics.median(without))
+    print(f"start of {devices} workers: {spread(without)} without, {spread(with_it)} with")
     print(
-        f"{devices} workers: {without:.2f} s without, {with_it:.2f} s with. Added, by pair: median "
-        f"{statistics.median(added):.2f} s ({min(added):.2f} to {max(added):.2f}), "
-        f"target under {limit:.2f} s"
+        f"added: {spread(added)} by pair, {spread(steps)} in its steps, target under {limit:.2f} s"
     )
-    return statistics.median(added) < limit
+    return max(statistics.median(added), statistics.median(steps)) < limit
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated import autoscaler_pb2
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
@@ -40,7 +40,8 @@ class Verdict:
 
     def _infeasible(self) -> bool:
         client = internal_kv.internal_kv_get_gcs_client()
-        state = GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=10))
+        reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
+        state = reply.FromString(client.get_cluster_status(timeout_s=10))
         refused = state.autoscaling_state.infeasible_gang_resource_requests
         return any(request.details.startswith(self._group.id.hex()) for request in refused)
 
