@@ -9,6 +9,7 @@ import jax
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from xla_orch import _jax
+from xla_orch.actors._banner import drop_gloo_greetings
 
 # The stream and Ray notice a death long before this. It only has to outlast a loaded machine.
 HEARTBEAT_SECONDS = 300
@@ -52,6 +53,7 @@ def open_device(
         wait_for_tpu_vfio_ready()  # A chip stays busy for some seconds after its last owner dies.
     if coordinator is not None:
         _jax.join_gang(coordinator, process, processes, HEARTBEAT_SECONDS, _JOIN_SECONDS)
+        drop_gloo_greetings()
         _jax.bind_gloo(address, _as_batch)
     _jax.prepare_to_execute()
     devices = jax.local_devices()

@@ -17,7 +17,7 @@ from xla_orch.actors._peers import Peers
 from xla_orch.cache._target import describe
 from xla_orch.frontends import _pickling
 from xla_orch.protocol import _handshake
-from xla_orch.protocol._instructions import Health
+from xla_orch.protocol._instructions import Health, Report
 from xla_orch.protocol._programs import Target
 
 
@@ -113,7 +113,12 @@ class Worker:
         listener.handlers[_handshake.DRIVER] = serve
 
     def health(self) -> Health | None:
-        return self._interpreter and self._interpreter.health()
+        return None if self._interpreter is None else self._interpreter.health()
+
+    def report(self) -> Report | None:
+        """The counters so far, and the spans since they were last asked for."""
+        state = self._interpreter and self._interpreter.state
+        return state and state.timings.report(len(state.arrays), drain=True)
 
     def live(self) -> None:
         """Never returns, so the call fails as soon as Ray knows that this actor died."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -112,6 +113,14 @@ def test_a_binary_loads_on_other_devices_and_runs():
     assert _jax.local_shard(plus).tolist() == [1, 2]
 
 
+def test_an_arrays_layout_can_be_a_key_and_tells_a_special_one():
+    plain = jnp.ones((2, 3))
+    turned = jax.device_put(plain, Format(Layout((1, 0)), plain.sharding))
+    layouts = dict.fromkeys(map(_jax.array_layout, (plain, plain + 1, turned)))
+    found = [_jax.special_layout(layout, (2, 3), plain.dtype, plain.device) for layout in layouts]
+    assert [layout and layout.major_to_minor for layout in found] == [None, (1, 0)]
+
+
 def test_a_shard_keeps_64_bits_whatever_the_settings():
     device = jax.devices()[0]
     sharding = NamedSharding(jax.sharding.Mesh([device], ("x",)), P())
@@ -145,3 +154,8 @@ def test_lift_constants():
     data, values = _jax.lift_constants(_jax.module_bytes(found), at_least=table.nbytes)
     np.testing.assert_array_equal(values, [table])
     assert "%arg1: tensor<640xf32>" in str(_jax.parse_module(data))
+
+
+def test_an_exact_struct_keeps_64_bits():
+    traced = jax.jit(lambda x: x).trace(_jax.ExactStruct((2,), np.int64))
+    assert traced.jaxpr.in_avals[0].dtype == np.int64

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 
 import jax.numpy as jnp
@@ -62,13 +63,18 @@ def test_large_arrays_survive_the_reuse_of_shared_memory(cluster, spec):
         assert cluster._stream.links[0].spent - spent < BIG.nbytes
 
 
-def test_shared_memory_is_reused_and_then_given_up(cluster):
+def test_shared_memory_is_reused_and_then_given_up(cluster, monkeypatch):
     mesh, lender = cluster.mesh({"data": 4}), cluster._lender
+    cluster.stats()
+    if not lender.reaches(mesh.ranks):
+        assert cluster.platform != "cpu" or sys.platform != "linux"
+        pytest.skip("the workers are on other hosts")
     half = BIG.astype(jnp.bfloat16)
     for _ in range(12):
         assert (xo.get(mesh.put(half)) == half).all()
     assert 0 < sum(segment.place.size == half.nbytes for segment in lender._segments) < 12
     held = mesh.put(BIG)
+    monkeypatch.setattr("xla_orch.driver._lending._KEEP_SECONDS", 0)
     gc.collect()
     while lender._segments:  # pytest-timeout ends this
         time.sleep(0.1)

@@ -140,6 +140,9 @@ class Cluster:
     def stats(self) -> _stats.Stats:
         """Waits for all earlier calls. Once the workers are gone, it gives the last figures."""
         self._refresh(drain=False)
+        return self._totals()
+
+    def _totals(self) -> _stats.Stats:
         stream = self._stream
         return dataclasses.replace(
             _stats.gather(self._reports),
@@ -157,9 +160,16 @@ class Cluster:
 
     def timeline(self) -> list[_stats.Span]:
         """What the workers did since this was last called: up to 20,000 spans of each."""
-        fresh = self._refresh(drain=True)
-        spans = (_stats.Span(r, *span) for r, report in fresh.items() for span in report.spans)
-        return sorted(spans, key=lambda span: span.start)
+        return _stats.spans_of(self._refresh(drain=True))
+
+    def _peek(self) -> tuple[_stats.Stats, list[_stats.Span]]:
+        """`stats` and `timeline` as they stand, without waiting for earlier calls."""
+        reports = {} if self._closed or self.failure else self._gang.reports(timeout=1.0)
+        self._keep(reports)
+        return self._totals(), _stats.spans_of(reports)
+
+    def _keep(self, reports: Mapping[int, Report]) -> None:
+        self._reports |= {rank: report._replace(spans=[]) for rank, report in reports.items()}
 
     def _refresh(self, drain: bool) -> dict[int, Report]:
         stream, reported = self._stream, self._stream.reported
@@ -169,7 +179,7 @@ class Cluster:
             stream.reported = reported  # the user has still to hear of it
             return {}
         self._own_messages += 2 * len(reports)
-        self._reports = {rank: report._replace(spans=[]) for rank, report in reports.items()}
+        self._keep(reports)
         return reports
 
     def _health(self, ranks: Sequence[int], timeout: float) -> dict[int, Health | None]:

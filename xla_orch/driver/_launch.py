@@ -1,5 +1,6 @@
 """Starts a gang: one generation of workers, joined by `jax.distributed`."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -27,7 +28,7 @@ from xla_orch.placement import _coords
 from xla_orch.placement._reserve import Request, Reservation, Slot, reserve
 from xla_orch.placement._session import Session
 from xla_orch.protocol import _handshake
-from xla_orch.protocol._instructions import Health
+from xla_orch.protocol._instructions import Health, Report
 
 _log = logging.getLogger("xla_orch")
 
@@ -104,6 +105,12 @@ class Actors:
         self.coordinator: Any = None  # one worker needs none
         if len(slots) > 1:
             self.coordinator = _helper_on(slots[0].node_id, _Coordinator, runtime_env)
+        self.relays: dict[str, Any] = {}  # by node, in a large gang
+        counts = collections.Counter(slot.node_id for slot in slots)
+        for node in [n for n in counts if counts[n] > 1] if len(slots) >= _RELAY_FROM else ():
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            options = {"num_cpus": 0, "scheduling_strategy": there, "runtime_env": runtime_env}
+            self.relays[node] = _Relay.options(**options).remote()
 
     def stand_by(self) -> list[Future[Any]]:
         """Has them get ready. Each future is done when one of them dies."""
@@ -117,7 +124,7 @@ class Actors:
         ray.wait(calls, num_returns=len(calls), timeout=120)
 
     def stop(self) -> None:
-        for actor in filter(None, [*self.workers, self.coordinator]):
+        for actor in filter(None, [*self.workers, self.coordinator, *self.relays.values()]):
             ray.kill(actor)
 
 
@@ -142,9 +149,9 @@ class Gang:
         self._slots = reservation.slots
         self._workers: list[Any] = []
         self._coordinator: Any = None
-        self._relays: list[Any] = []
+        self._relays: dict[str, Any] = {}
         try:
-            self._runtime_env = runtime_env = _checked(runtime_env)
+            runtime_env = _checked(runtime_env)
             self._preflight = Preflight(preflight, reservation, runtime_env)
             coordinator = self._start(actors or Actors(self._slots, runtime_env))
             self._form(reservation.platform if runtime == "jax" else "cpu", coordinator, setup)
@@ -158,13 +165,18 @@ class Gang:
     def _start(self, actors: Actors) -> str | None:
         """Returns the coordinator's address."""
         self._workers, self._coordinator = actors.workers, actors.coordinator
+        self._relays = actors.relays
         if self.number:  # A recovery must not sit through the others' wait for one that died.
-            self.watch(lambda *_: self.connections or threading.Thread(target=self.stop).start())
+            self.watch(self._abandon)
         coordinator = {}
         if self._coordinator:
             coordinator[0] = self._coordinator.start.remote(len(self._slots))
         self.addresses = self._each("a worker's start", "start", lambda _: (self.secret,))
         return self._gather("the coordination service", coordinator).get(0)
+
+    def _abandon(self, rank: int, reason: str) -> None:
+        if not self.connections:
+            threading.Thread(target=self.stop).start()
 
     def _form(self, platform: str, coordinator: str | None, setup: Parcel | None) -> None:
         count = len(self._slots)
@@ -215,15 +227,9 @@ class Gang:
         for rank, slot in enumerate(self._slots):
             by_node.setdefault(slot.node_id, []).append(rank)
         started = {}
-        for node, ranks in by_node.items() if len(self._slots) >= _RELAY_FROM else ():
-            if len(ranks) > 1:
-                there = NodeAffinitySchedulingStrategy(node, soft=False)
-                relay = _Relay.options(
-                    num_cpus=0, scheduling_strategy=there, runtime_env=self._runtime_env
-                ).remote()
-                self._relays.append(relay)
-                workers = [self.addresses[rank] for rank in ranks]
-                started[ranks[0]] = relay.start.remote(self.number, self.secret, workers)
+        for node, relay in self._relays.items():
+            workers = [self.addresses[rank] for rank in by_node[node]]
+            started[by_node[node][0]] = relay.start.remote(self.number, self.secret, workers)
         relays = self._gather("starting a relay", started)
         first = (by_node[slot.node_id][0] for slot in self._slots)
         return [relays.get(head, own) for head, own in zip(first, self.addresses, strict=True)]
@@ -274,9 +280,19 @@ class Gang:
 
     def health(self, ranks: Sequence[int], timeout: float) -> dict[int, Health | None]:
         """What each rank is doing, or None for one that does not say in time."""
-        calls = {rank: self._workers[rank].health.remote() for rank in ranks}
+        return self._poll("health", ranks, timeout)
+
+    def reports(self, timeout: float) -> dict[int, Report]:
+        """The counters of the ranks that answer in time, however busy they are."""
+        answers = self._poll("report", range(len(self._workers)), timeout)
+        return {rank: report for rank, report in answers.items() if report}
+
+    def _poll(self, method: str, ranks: Sequence[int], timeout: float) -> dict[int, Any]:
+        if not self._session.connected:
+            return dict.fromkeys(ranks)
+        calls = {rank: getattr(self._workers[rank], method).remote() for rank in ranks}
         done, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout)
-        answers: dict[int, Health | None] = dict.fromkeys(ranks)
+        answers: dict[int, Any] = dict.fromkeys(ranks)
         for rank, call in calls.items():
             if call in done:
                 with contextlib.suppress(ray.exceptions.RayError):
@@ -301,7 +317,7 @@ class Gang:
 
     def stop(self) -> None:
         if self._session.connected:
-            for actor in filter(None, [*self._workers, self._coordinator, *self._relays]):
+            for actor in filter(None, [*self._workers, self._coordinator, *self._relays.values()]):
                 ray.kill(actor)
 
 

@@ -5,6 +5,7 @@ a segment that comes back is kept for a moment, in case another array of its siz
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -26,7 +27,7 @@ from xla_orch.protocol._shared import HEADER, SENT, Place
 WORTH_LENDING = 1 << 22  # bytes; below this a socket is as quick
 _MAX_BYTES = 1 << 30  # beyond these limits a socket is used, where credit bounds what is in flight
 _MAX_SEGMENTS = 64
-_KEEP_SECONDS = 2.0
+_KEEP_SECONDS = 10.0
 
 _forks = 0
 
@@ -41,7 +42,9 @@ os.register_at_fork(before=_count_fork)
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        descriptor = os.memfd_create("xla_orch")
+        # Through the C library, since conda's Python has no os.memfd_create. The flag is CLOEXEC.
+        if (descriptor := ctypes.CDLL(None).memfd_create(b"xla_orch", 1)) < 0:
+            raise OSError("no anonymous file is to be had")
         weakref.finalize(self, os.close, descriptor).atexit = False
         os.ftruncate(descriptor, HEADER + size)
         self.descriptor = descriptor
@@ -171,7 +174,7 @@ class Lender:
 
     def _sweep(self) -> None:
         while True:
-            time.sleep(_KEEP_SECONDS / 4)
+            time.sleep(1)
             with self._lock:
                 recent = time.monotonic() - _KEEP_SECONDS
                 self._segments = [

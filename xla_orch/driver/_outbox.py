@@ -37,9 +37,12 @@ class Outbox:
         any(map(list.extend, boxes, frames))
         self.messages += len(boxes)
         now = monotonic()
-        self._burst = burst = self._burst + 1 if now - self.active_at < self._gap else 0
+        if now - self.active_at > self._gap:
+            # One pause, as when the system ran something else, does not end a burst.
+            self._burst, urgent = min(self._burst, 4 * _BURST) * 3 // 4, True
+        self._burst += 1
         self.active_at = now
-        if urgent or burst < _BURST or len(boxes[0]) >= _BATCH:
+        if urgent or self._burst < _BURST or len(boxes[0]) >= _BATCH:
             for route in group.routes:
                 if not route.stalled:
                     route.flush()

@@ -135,6 +135,11 @@ class Stats:
         return dataclasses.replace(self, programs=ran, **counters)
 
 
+def spans_of(reports: Mapping[int, Report]) -> list[Span]:
+    spans = (Span(rank, *span) for rank, report in reports.items() for span in report.spans)
+    return sorted(spans, key=lambda span: span.start)
+
+
 def gather(reports: Mapping[int, Report]) -> Stats:
     timings: dict[str, dict[int, Timing]] = {}
     for rank, report in sorted(reports.items()):
