@@ -53,7 +53,10 @@ class Checkpoints:
             self._room.release()
             state.reply(seq, state.fault(instruction, "xo.save", error))
             return
-        shards = [_orbax.Shard(*part[1:], data) for part, data in zip(parts, copies, strict=True)]
+        shards = [
+            _orbax.Shard(name, shape, index, data)
+            for (_, name, shape, index), data in zip(parts, copies, strict=True)
+        ]
 
         def write() -> None:
             outcome: Any = None

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import urllib.request
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
 from xla_orch.driver import _checkpoint_folder as folders
+from xla_orch.driver._save import check_shared
 from xla_orch.protocol import _orbax
 from xla_orch.protocol._storage import Folder
 
@@ -234,12 +236,38 @@ def test_a_worker_killed_in_a_save_leaves_the_last_checkpoint(new_cluster, mesh,
 def test_a_folder_that_a_node_cannot_see_fails_the_call_itself(cluster, mesh, tmp_path):
     # For each process this path leads to a folder of its own, as a node's local disk would.
     private = Folder(f"/proc/self/cwd/{tmp_path.name}")
-    from xla_orch.driver._save import check_shared
-
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
         with pytest.raises(xo.ConfigError, match=r"ranks 0, 1, 2, 3 \(node .* cannot see"):
             check_shared(mesh._stream, mesh._group, private)
+
+
+def test_a_bucket_holds_checkpoints(mesh, monkeypatch, request):
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    request.addfinalizer(server.stop)
+    env = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    mesh.run(lambda: os.environ.update(env))
+    create = urllib.request.Request(f"{env['AWS_ENDPOINT_URL']}/bucket", method="PUT")
+    urllib.request.urlopen(create).close()
+
+    runs = Folder("s3://bucket/runs")
+    for step in (1, 2):
+        xo.save(f"{runs}/{step}", {"w": mesh.put(W * step, P("data"))}).result()
+    folders.Draft(runs / "3")  # as a kill leaves it
+    np.testing.assert_array_equal(mesh.load(str(runs), P("model"))["w"], W * 2)
+    with pytest.raises(xo.ConfigError, match="Save under a new name"):
+        xo.save(f"{runs}/2", {"step": 0})
+    folders.remove(runs / "2")
+    assert folders.steps(runs) == [1]
 
 
 def test_bad_input_loses_nothing(mesh, saved, tmp_path):

@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
+from xla_orch.driver import _launch
 
 pytestmark = pytest.mark.core
 
@@ -231,16 +232,22 @@ def test_a_step_that_always_kills_stops_with_its_cause(new_cluster, tmp_path):
     assert raised.value.ranks == [0] and (tmp_path / "deaths").read_text() == "xxx"
 
 
-def test_a_hang_is_recovered_and_an_error_is_not(new_cluster, tmp_path, recoveries):
+def test_a_hang_is_recovered_and_an_error_is_not(new_cluster, tmp_path, recoveries, monkeypatch):
     def hang_once(x):
         if not (tmp_path / "hung").exists():
             (tmp_path / "hung").touch()
             time.sleep(600)
         return x / int(x)
 
-    cluster = new_cluster(recover=True, step_timeout=2)
-    step = cluster.mesh({"x": 2}).jit(lambda x: jax.pure_callback(hang_once, x, x))
-    assert float(step(np.float32(2))) == 1
+    # By the paths of an accelerator, which works ahead, and of a large gang, which has relays.
+    monkeypatch.setattr(_launch, "_RELAY_FROM", 2)
+    watched = {"env_vars": {"_XLA_ORCH_WATCH": "1"}}
+    cluster = new_cluster(recover=True, step_timeout=3, runtime_env=watched)
+    mesh = cluster.mesh({"x": 2})
+    step = mesh.jit(lambda x: jax.pure_callback(hang_once, x, x))
+    two = mesh.put(np.float32(2))
+    snapshot(cluster)
+    assert float(step(two)) == 1
     with pytest.raises(xo.ProgramError, match="NaN"):
         float(step(np.float32("nan")))
     assert ["which hung" in line for line in recoveries(1)] == [True]

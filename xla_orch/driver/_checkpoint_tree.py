@@ -170,7 +170,7 @@ class Description:
         }
         strings, shardings = self._read("_strings.json"), {} if ours else self._read("_sharding")
         for leaf in self.leaves:
-            spec = ()
+            spec: Any = ()
             if leaf.kind == TEXT:
                 leaf.text = strings[leaf.name]
             elif ours and leaf.stored:

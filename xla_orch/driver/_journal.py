@@ -77,7 +77,10 @@ class Journal:
 
         `alive` has, by rank, the ids of the objects that may still be used.
         """
+        unanswered: list[Entry] = []  # an iterator may take any time, and can be asked again
         for entry in [entry for entry in self.entries[:count] if entry[2][0] is not EXECUTE]:
+            if head(entry)[0] == ops.PEEK and head(entry)[1] in self._pending:
+                unanswered.append((entry[0], (), entry[2]))
             request = self.asked.pop(head(entry)[1], Asked(None, None)).request
             for rank, instruction in forms(entry) if head(entry)[0] in _DEFINING else ():
                 if request is None or type(request.replies.get(rank)) is not Fault:
@@ -89,7 +92,7 @@ class Journal:
                 if defined_id(made.instruction) in needed:
                     needed.update(_needs(made.instruction))
             self.definitions[rank] = {i: made for i, made in known.items() if i in needed}
-        del self.entries[:count]
+        self.entries[:count] = unanswered
         self.size -= size
         self.full = self.size > self.limit
         self.base = seq

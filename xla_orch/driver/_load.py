@@ -70,7 +70,7 @@ def load(mesh: "Mesh", path: Any, specs: Any, like: Any) -> Any:
         positions, types, names = zip(*remote, strict=True)
         for position, handle in zip(positions, _read(mesh, source, types, names), strict=True):
             values[position] = handle
-    return structure.unflatten(values)
+    return jax.tree.unflatten(structure, values)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ class Replay:
         entries = journal.entries
         everyone = tuple(range(len(journal.definitions)))
 
-        heard = {}  # by rank, the last instruction that it answered: its earlier output is here
+        heard: dict[int, int] = {}  # by rank, the last seq that it answered: earlier output is here
         for entry in entries:
             if head(entry)[0] in _IN_TURN and head(entry)[1] not in pending:
                 heard.update(dict.fromkeys(entry[0], head(entry)[1]))

@@ -11,7 +11,7 @@ from xla_orch.driver._journal import Journal
 from xla_orch.driver._keepers import Keepers
 from xla_orch.driver._replay import Base
 from xla_orch.driver._stream import Stream
-from xla_orch.protocol._instructions import COMPILE
+from xla_orch.protocol._instructions import COMPILE, PEEK
 from xla_orch.protocol._snapshots import SNAPSHOT, Holders
 
 _log = logging.getLogger("xla_orch")
@@ -63,7 +63,7 @@ class Snapshots:
         elif holders := self._keepers.holders():
             journal = self._journal
             exposed = journal.base and holders != self._base.holders  # a copy is missing
-            due = journal.entries and time.monotonic() >= self._due
+            due = journal.size and time.monotonic() >= self._due
             if exposed or due or self.awaited or 2 * journal.size > journal.limit:
                 self._begin(holders)
 
@@ -105,9 +105,11 @@ class Snapshots:
             self._failed(f"on rank {faults[0].rank}, {faults[0].error}")
             return
         # A save goes on in the background, and could not be repeated from a later snapshot.
-        # A compile can, so it stays in the journal's definitions.
+        # A compile or a look at a feed can, so the journal keeps those.
         pending = self._stream.inbox.pending
-        if any(other.seq in pending and other.op != COMPILE for other in attempt.earlier):
+        if any(
+            other.seq in pending and other.op not in (COMPILE, PEEK) for other in attempt.earlier
+        ):
             return
         compiles = [other.seq for other in attempt.earlier if other.op == COMPILE]
         objects = {rank: {*taken.objects, *compiles} for rank, taken in request.replies.items()}

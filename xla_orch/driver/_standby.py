@@ -88,7 +88,7 @@ class Standby:
         in_use = {slot.node_id for slot in self._beside.slots}
         usable = {node.id for node in nodes if not any(map(node.answers_to, self._unfit))}
         recent = time.monotonic() - _STRIKE_SECONDS
-        failing = [n for n, at in self._strikes.items() if sum(t > recent for t in at) >= _STRIKES]
+        failing = [n for n in usable if sum(at > recent for at in self._strikes[n]) >= _STRIKES]
         avoided = failing if failing and self._fits(self._request(failing), nodes) else []
         try:
             if self._reserved and in_use <= usable and in_use.isdisjoint(avoided):

@@ -164,14 +164,14 @@ def _load(default: xo.Mesh, path: str, like: Any, specs: Any) -> Any:
 
     def part(values: list[Any], mesh: xo.Mesh) -> Any:
         pairs = zip(values, homes, strict=True)
-        return structure.unflatten(value if home is mesh else None for value, home in pairs)
+        return jax.tree.unflatten(structure, [v if home is mesh else None for v, home in pairs])
 
     each = per_leaf(specs, like, "specs")
     loaded = {
         mesh: iter(jax.tree.leaves(mesh.load(path, part(each, mesh), part(leaves, mesh))))
         for mesh in dict.fromkeys(homes)
     }
-    return structure.unflatten(next(loaded[home]) for home in homes)
+    return jax.tree.unflatten(structure, [next(loaded[home]) for home in homes])
 
 
 class _Pace:

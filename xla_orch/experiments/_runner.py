@@ -57,7 +57,7 @@ class _Sweep:
         self._toolchain: dict[str, Any] = {}
         self._prometheus: Prometheus | None = None
         self._failed_starts = 0
-        self._devices: dict[str, int] = {}  # in place of the config's, for a case that resumes
+        self._devices: dict[str, Any] = {}  # in place of the config's, for a case that resumes
         self._lost: tuple[str, int] | None = None  # the platform and size of a cluster that was
 
     def run(self, force: bool) -> list[str]:

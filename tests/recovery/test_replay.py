@@ -1,0 +1,152 @@
+"""The journal, the plan of a replay and the keepers' shelf, with no workers."""
+
+import dataclasses
+
+import pytest
+
+import xla_orch as xo
+from xla_orch.driver._blame import Member
+from xla_orch.driver._inbox import Request
+from xla_orch.driver._journal import Journal
+from xla_orch.driver._keepers import copies
+from xla_orch.driver._recovery_settings import settings_from
+from xla_orch.driver._replay import Base, Replay
+from xla_orch.driver._standby import beside, unlike
+from xla_orch.placement._reserve import Slot
+from xla_orch.protocol import _instructions as ops
+from xla_orch.protocol._programs import Binary, Target
+from xla_orch.protocol._snapshots import MUTE, REBUILD, RESTORE, SKIP, Shelf
+
+BOTH = (0, 1)
+BINARY = Binary(b"code", b"", (), (), {}, {})
+
+
+class Driver:
+    def __init__(self):
+        self.pending = {}
+        self.journal = Journal(2, 1 << 20, self.pending, lambda: None)
+
+    def send(self, ranks, op, seq, *fields, frees=(), answers=None, answered=True):
+        if answers is not None:
+            request = self.pending[seq] = Request(len(ranks))
+            request.seq, request.replies = seq, dict(zip(ranks, answers, strict=False))
+        self.journal.record(ranks, frees, (op, seq, 0, *fields), [b""])
+        if answers is not None and answered:
+            self.pending.pop(seq).done = True
+
+    def load(self, program_id, seq):
+        self.send((0,), ops.COMPILE, seq, None, None, None, True, answers=[BINARY])
+        fields = (program_id, None, None, None, None, seq)
+        self.send((0,), ops.LOAD, seq + 1, *fields, answers=[None])
+
+    def replay(self, objects=()):
+        return Replay(self.journal, Base({}, {0: objects}), self.pending, 0, print)
+
+
+def received(replay, rank):
+    """Without the requests that only mark how far it got."""
+    return [
+        (instruction[0], *frees)
+        for ranks, frees, instruction in replay.messages
+        if rank in ranks and not (instruction[0] == ops.FETCH and instruction[1] < 0)
+    ]
+
+
+def test_what_was_answered_is_left_out_but_its_frees_are_not():
+    driver = Driver()
+    driver.send(BOTH, ops.EXECUTE, 1)
+    driver.send(BOTH, ops.RUN, 2, frees=[7], answers=["a", "b"])
+    driver.send((1,), ops.EXECUTE, 3)
+    driver.send(BOTH, ops.FETCH, 4, answers=["only rank 0"], answered=False)
+    replay = driver.replay()
+    start = [(RESTORE,), (MUTE,), (ops.EXECUTE,), (SKIP, 7), (MUTE,)]
+    assert received(replay, 0) == [*start, (ops.FETCH,)]
+    assert received(replay, 1) == [*start, (ops.EXECUTE,), (ops.FETCH,)]
+    assert driver.pending[4].replies == {} and replay.steps == 1
+
+
+def test_a_snapshot_keeps_the_programs_in_use_with_their_binaries_and_no_others():
+    driver = Driver()
+    driver.load(program_id=1, seq=2)
+    driver.load(program_id=4, seq=5)
+    driver.send(BOTH, ops.EXECUTE, 7)
+    journal = driver.journal
+    journal.cut(9, len(journal.entries), journal.size, {0: {4}, 1: ()})
+    assert (journal.entries, journal.asked, journal.size) == ([], {}, 0)
+    replay = driver.replay(objects={4})
+    assert received(replay, 0) == [(RESTORE,), (REBUILD,), (ops.LOAD,), (SKIP, 5)]
+    assert [m[2][-1].data for m in replay.messages if m[2][0] == REBUILD] == [b"code"]
+    journal.cut(10, 0, 0, {0: (), 1: ()})
+    assert journal.definitions == [{}, {}]
+
+
+def test_a_replay_knows_where_it_died_again():
+    driver = Driver()
+    driver.send(BOTH, ops.EXECUTE, 1)
+    driver.send((0,), ops.COMPILE, 2, answers=[], answered=False)
+    driver.send(BOTH, ops.EXECUTE, 3)
+    replay = driver.replay()
+    marks = [request for request in replay.requests.values() if request is not replay.caught_up]
+    driver.pending[marks[-1].seq] = marks[-1]  # all the others were answered
+    assert [replay.stuck_at(lost)[2][1] for lost in ([0], [1])] == [2, 3]
+
+
+def test_a_keeper_holds_the_last_complete_snapshot_until_a_later_one_is():
+    shelf = Shelf()
+    shelf.put(0, 10, 0, [], {1: ("frozen", b"a"), 2: ("step", b"b")}, None)
+    shelf.put(0, 20, 10, [1], {3: ("step", b"c")}, None)  # which some other rank never finished
+    shelf.put(0, 30, 10, [1], {4: ("step", b"d")}, None)
+    assert shelf.get(0, 10)[0] == {1: ("frozen", b"a"), 2: ("step", b"b")}
+    assert shelf.get(0, 30)[0] == {1: ("frozen", b"a"), 4: ("step", b"d")}
+    with pytest.raises(LookupError):
+        shelf.get(0, 20)
+    with pytest.raises(LookupError, match="later snapshot"):
+        shelf.put(0, 25, 0, [], {}, None)
+
+
+def test_each_snapshot_has_a_copy_off_its_node():
+    assert copies("aabc", [], "head") == [("a", "b"), ("a", "b"), ("b", "c"), ("c", "a")]
+    assert copies("aa", [], "head") == [("a", "head")] * 2
+    assert copies("abc", ["x", "y"], "head") == [("a", "x"), ("b", "y"), ("c", "x")]
+    assert copies("aa", [], "a") == [("a",)] * 2  # without its driver's node, a job is over
+
+
+def test_a_standby_claims_no_device_and_inherits_its_slots():
+    slot = Slot({"num_cpus": 8, "num_gpus": 1}, {"A": "1"}, "node", "ab" * 28)
+    standby = beside(slot, "5", set_threads=True)
+    assert standby.env == {"A": "1", "CUDA_VISIBLE_DEVICES": "5"}
+    assert standby.options.keys() == {"num_cpus", "scheduling_strategy", "runtime_env"}
+    assert standby.options["runtime_env"] == {"env_vars": {"OMP_NUM_THREADS": "8"}}
+
+
+def test_a_replacement_must_be_able_to_run_the_same_binaries():
+    target = Target("cpu", "cpu", "cpu", None, (("jaxlib", "1"),), (), ("avx", "avx2"))
+
+    def member(**changes):
+        return Member(0, 1, "node", "cpu:0", dataclasses.replace(target, **changes))
+
+    assert unlike(member(), member(cpu_features=("amx", "avx", "avx2"))) is None
+    assert "lacks avx2" in unlike(member(), member(cpu_features=("avx",)))
+    assert "its versions" in unlike(member(), member(versions=()))
+
+
+@pytest.mark.parametrize(
+    ("recover", "message"),
+    [
+        ("yes", "True, False or a mapping"),
+        ({"trys": 2}, "Did you mean 'tries'"),
+        ({"tries": 0}, "tries must be"),
+        ({"wait": float("nan")}, "wait must be"),
+        ({"snapshot_every": "1s"}, "snapshot_every must be"),
+        ({"log_size": "much"}, "log_size"),
+        ({"snapshot_nodes": "head"}, "must list"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_starts(recover, message):
+    with pytest.raises(xo.ConfigError, match=message):
+        xo.Cluster(recover=recover)
+
+
+def test_the_torch_xla_runtime_cannot_recover():
+    with pytest.raises(xo.ConfigError, match="own Python"):
+        settings_from(True, "torch_xla")
