@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.linalg import vector_norm
 
 from xla_orch.pytorch import _trees
 from xla_orch.pytorch._module import Model
@@ -37,6 +38,7 @@ def encoder():
 
 IMAGE, SEQUENCE, ROWS = (4, 4, 6, 6), (4, 3, 8), (4, 8)
 LABELS = torch.tensor([1, -100, 7, 0])
+ORDERS = 1, 2, 3, torch.inf, -torch.inf
 CASES = {
     "batch norm": (lambda: chain(nn.Conv2d(4, 4, 3, 2, 1), nn.BatchNorm2d(4)), IMAGE),
     "frozen batch norm": (lambda: chain(nn.BatchNorm2d(4).eval()), IMAGE),
@@ -51,6 +53,8 @@ CASES = {
     "one row": (lambda: Apply(lambda x: F.cross_entropy(x[0], LABELS[0])), ROWS),
     "diagonals": (lambda: Apply(lambda x: x.diagonal(1).diag_embed(-1, 0, 1)), (4, 4, 4)),
     "extremes": (lambda: Apply(lambda x: x / x.amax() + x.amin() + x.norm(-torch.inf)), ROWS),
+    "vector norms": (lambda: Apply(lambda x: sum(vector_norm(x, p, 1) for p in ORDERS)), ROWS),
+    "norms": (lambda: Apply(lambda x: sum(x.norm(p, 1, dtype=x.dtype) for p in ORDERS)), ROWS),
     "norm at zero": (lambda: Apply(lambda x: x + (0 * x).norm(dim=1, keepdim=True)), ROWS),
     "deviation": (lambda: Apply(lambda x: x.std(1) + F.kl_div(x, x.exp(), reduction="sum")), ROWS),
     "transformer": (encoder, SEQUENCE),

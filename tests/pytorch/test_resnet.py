@@ -32,7 +32,9 @@ def test_digits_are_learnt_and_a_second_process_compiles_nothing(driver, tmp_pat
     assert result_in(first)["compiles"] == 2
 
     arguments = ["run", str(config), f"results_dir={second}", "params.steps=2", "params.lr=0.01"]
-    assert driver(f"from xla_orch.cli import main; main({arguments})").wait() == 0
+    process = driver(f"from xla_orch.cli import main; main({arguments})")
+    print(process.communicate()[0])
+    assert process.returncode == 0
     assert (result_in(second)["compiles"], result_in(second)["cache_hits"]) == (0, 2)
 
 

@@ -16,8 +16,9 @@ from torch._decomp import decomposition_table
 
 # Gives a boolean tensor of that shape, true with that probability, anew at each call of a program.
 Draw = Callable[[tuple[int, ...], float], Tensor]
-# torch_xla gives the first two a wrong gradient below zero, and gets some orders of norm wrong.
-_MISTAKEN = ("celu", "elu", "linalg_vector_norm")
+# torch_xla gives these a wrong gradient for negative inputs.
+_MISTAKEN = ("celu", "elu")
+_NORMS = ("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 # What common layers call, and torch_xla would run on the CPU, forward or backward.
 _DECOMPOSED = (
     "_adaptive_avg_pool2d",
@@ -57,6 +58,8 @@ def overridden(draw: Draw) -> Iterator[None]:
             library.impl(name, _with_dims_swapped(name), "AutogradXLA", with_keyset=True)
         for name in "amax", "amin":
             library.impl(name, _with_dims_listed(name), "AutogradXLA", with_keyset=True)
+        for name in _NORMS:
+            library.impl(name, _with_extreme_orders(name), "AutogradXLA", with_keyset=True)
         yield
 
 
@@ -87,6 +90,20 @@ def _with_dims_listed(name: str) -> Callable[..., Tensor]:
 
     def kernel(keys: Any, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> Tensor:
         return original.call_boxed(keys, x, dims or list(range(x.ndim)), keepdim)
+
+    return kernel
+
+
+def _with_extreme_orders(name: str) -> Callable[..., Tensor]:
+    """torch_xla gets infinite orders of a norm wrong."""
+    original = torch.library.get_kernel(_operator(name), "AutogradXLA")
+
+    def kernel(keys: Any, x: Tensor, order: Any = 2, *rest: Any, **options: Any) -> Tensor:
+        if order not in (math.inf, -math.inf):
+            return original.call_boxed(keys, x, order, *rest, **options)
+        dims, keepdim = *rest, *(None, False)[len(rest) :]
+        size = x.to(options.get("dtype") or x.dtype).abs()
+        return (size.amax if order > 0 else size.amin)(dims or [], keepdim)
 
     return kernel
 
