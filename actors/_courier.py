@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from xla_orch import _jax
 from xla_orch.actors import _lanes
 from xla_orch.actors._lanes import Shards
 from xla_orch.actors._peers import Peers
@@ -57,6 +58,7 @@ class Delivery:
 
     def allocate(self) -> Shards:
         """Memory for the shards that are not kept, which a CPU device can adopt."""
+        _jax.release_adopted()
         slabs = [_wire.aligned(size) for size in self._slabs]
         return {
             leaf: np.ndarray(shape, dtype, slabs[slab], at)

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from xla_orch import _jax
 from xla_orch.frontends._types import in_use
+from xla_orch.protocol import _wire
 
 pytestmark = pytest.mark.core
 ABSTRACT = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,))
@@ -159,3 +161,13 @@ def test_lift_constants():
 def test_an_exact_struct_keeps_64_bits():
     traced = jax.jit(lambda x: x).trace(_jax.ExactStruct((2,), np.int64))
     assert traced.jaxpr.in_avals[0].dtype == np.int64
+
+
+def test_jax_lets_go_of_adopted_memory_when_asked():
+    memory = np.frombuffer(_wire.aligned(1 << 16), np.float32)
+    array, alive = jax.device_put(memory, may_alias=True).block_until_ready(), weakref.ref(memory)
+    del memory
+    assert alive() is not None
+    del array
+    _jax.release_adopted()
+    assert alive() is None

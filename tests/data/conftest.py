@@ -1,12 +1,18 @@
 import gc
 import time
 
+import jax
+import numpy as np
 import pytest
+from jax.experimental import io_callback
+from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
 
+WATCHED = {"env_vars": {"_XLA_ORCH_WATCH": "1"}}
 
-@pytest.fixture(scope="package")
+
+@pytest.fixture(scope="session")
 def _watched(ray_session):
     held = []
     yield held
@@ -25,17 +31,9 @@ def any_cluster(request, _watched):
     return _watched[-1]
 
 
-WATCHED = {"env_vars": {"_XLA_ORCH_WATCH": "1"}}
-
-
 @pytest.fixture
 def gate(tmp_path):
     """`gate.hold(mesh)` keeps a mesh's workers in a program until `gate.open()`."""
-    import jax
-    import numpy as np
-    from jax.experimental import io_callback
-    from jax.sharding import PartitionSpec as P
-
     path = tmp_path / "gate"
 
     def wait():
