@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import warnings
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -75,7 +76,9 @@ class _Option:
 
     @functools.cached_property
     def plain(self) -> Lowered:
-        return self.subject.lower()
+        with warnings.catch_warnings():  # it is never run, and its shardings are stand-ins
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return self.subject.lower()
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -119,13 +122,13 @@ def _search(options: Sequence[_Option], limit: int) -> dict[str, Any]:
     first = options[0]
     mesh, measure = first.subject.mesh, first.subject.request.measure
     machine = machine_of(mesh._target)
+    offline = isinstance(mesh.cluster, OfflineCluster)
     by_shape = {tuple(option.shape.items()): option for option in options}
     compiled: dict[Draft, Compiled] = {}
 
     def check(drafts: list[Draft]) -> list[Facts]:
         lowered = [by_shape[draft.shape].lower(draft) for draft in drafts]
-        # Workers compile side by side. Without any, the compiler's memory is the driver's.
-        with ThreadPoolExecutor(1 if isinstance(mesh.cluster, OfflineCluster) else 4) as pool:
+        with ThreadPoolExecutor(1 if offline else len(drafts)) as pool:
             results = list(pool.map(_compile, lowered))
         compiled.update((d, made) for d, (made, _) in zip(drafts, results, strict=True) if made)
         return [facts for _, facts in results]
@@ -136,13 +139,15 @@ def _search(options: Sequence[_Option], limit: int) -> dict[str, Any]:
         Model((first if portable else option).problem, option.shape, machine) for option in options
     ]
     spread = _MEASURED_SPREAD if measure else _SPREAD
-    ranked = Search(models, limit, check, len(options) > 1, spread).run()
+    # Workers compile side by side. Without any, the time and the memory are the driver's.
+    finalists = 2 if offline else 3
+    ranked = Search(models, limit, check, len(options) > 1, finalists, spread).run()
     if measure:
-        finalists = [(draft, candidate) for draft, candidate in ranked if candidate.fits]
-        seconds = time_steps([compiled[draft] for draft, _ in finalists], first.problem.feeds)
+        fitting = [(draft, candidate) for draft, candidate in ranked if candidate.fits]
+        seconds = time_steps([compiled[draft] for draft, _ in fitting], first.problem.feeds)
         timed = [
             (draft, dataclasses.replace(candidate, measured_seconds=each))
-            for (draft, candidate), each in zip(finalists, seconds, strict=True)
+            for (draft, candidate), each in zip(fitting, seconds, strict=True)
         ]
         ranked[: len(timed)] = sorted(timed, key=lambda pair: pair[1].measured_seconds or 0)
     best = ranked[0][0]

@@ -12,7 +12,6 @@ from xla_orch.planner._costs import Model
 from xla_orch.planner._plan import Candidate
 from xla_orch.planner._solver import Draft, Family, Solver
 
-_FINALISTS = 3
 _MOST_COMPILES = 8
 # XLA reuses buffers in ways that the estimate does not see. Starting low, no plan is passed over
 # that would have fitted.
@@ -58,7 +57,7 @@ class _Lead:
 class Search:
     """`check` compiles drafts. With `fixed_roles`, all axes but the last split the batch.
 
-    A draft is compiled only if its estimate is within `spread` times the best plan's.
+    It looks for `finalists` that fit, among those estimated within `spread` times the best.
     """
 
     def __init__(
@@ -67,9 +66,11 @@ class Search:
         limit: int,
         check: Callable[[list[Draft]], list[Facts]],
         fixed_roles: bool = False,
+        finalists: int = 3,
         spread: float = 1.5,
     ) -> None:
         self._limit, self._check, self._spread = limit, check, spread
+        self._finalists = finalists
         self._checked: list[_Lead] = []
         self._waiting: list[_Lead] = []
         solvers = [Solver(model) for model in models]
@@ -114,7 +115,7 @@ class Search:
             fitting = self._fitting()
             best = (fitting or self._waiting)[0].seconds
             # Past the finalists, only a draft that promises to beat them all is worth a compile.
-            wanted = _FINALISTS - len(fitting)
+            wanted = self._finalists - len(fitting)
             bar = best * (self._spread if wanted > 0 else 0.8)
             leads = [lead for lead in self._waiting[: max(wanted, 1)] if lead.seconds <= bar]
             if not leads:
@@ -145,7 +146,7 @@ class Search:
             if family.stored == "where it pays":
                 self._propose(solver, family, None, 1.0)
         self._waiting.sort(key=lambda lead: lead.memory)
-        for lead in self._waiting[:_FINALISTS]:
+        for lead in self._waiting[: self._finalists]:
             nearest = min((done.memory for done in self._checked), default=math.inf)
             least = lead.draft.cost.resident + _FIRST_SCALE * lead.draft.cost.temporary
             if least < nearest and not self._fitting():
