@@ -117,7 +117,7 @@ class Courier:
         own = source.result() if delivery.route.local else {}
         if not isinstance(own, Fault):
             for leaf, there, here in delivery.route.local:
-                _lanes.cast_into(shards[leaf][(*here, ...)], own[leaf][(*there, ...)])
+                _lanes.cast_into(shards[leaf][(*here, ...)], own[leaf][(*there, ...)])  # type: ignore[arg-type]
         for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
             if lane.exception():
                 state.drain()  # so that earlier fetches are still answered

@@ -90,7 +90,7 @@ def _parts(parcel: _pickling.Parcel, shard: Shard) -> Iterator[_Part]:
             with_paths, structure = jax.tree.flatten_with_path(batch)
             if known is None or structure != known:
                 known, checked = structure, _shared_leaves(shared, batch)
-                pickled = _pickling.pack(structure.unflatten(range(len(with_paths))))
+                pickled = _pickling.pack(jax.tree.unflatten(structure, range(len(with_paths))))
                 names = [f"batch{jax.tree_util.keystr(path)}" for path, _ in with_paths]
             arrays, leaves, checksums, mark = [], [], {}, 0
             for position, (_, value) in enumerate(with_paths):

@@ -135,5 +135,5 @@ class Interpreter:
         if op == ops.EXECUTE and (program := state.objects.get(fields[0])):
             what = f"program {program.name!r}"
             return busy._replace(what=what, ranks=program.ranks, in_python=bool(callbacks))
-        what = {ops.RUN: "mesh.run", ops.MAKE: "mesh.make_array"}.get(op)
+        what = {ops.RUN: "mesh.run", ops.MAKE: "mesh.make_array"}.get(op, "")
         return busy._replace(what=what or f"the instruction {op!r}", in_python=bool(what))

@@ -117,8 +117,10 @@ class Worker:
 
     def report(self) -> Report | None:
         """The counters so far, and the spans since they were last asked for."""
-        state = self._interpreter and self._interpreter.state
-        return state and state.timings.report(len(state.arrays), drain=True)
+        if self._interpreter is None:
+            return None
+        state = self._interpreter.state
+        return state.timings.report(len(state.arrays), drain=True)
 
     def live(self) -> None:
         """Never returns, so the call fails as soon as Ray knows that this actor died."""

@@ -109,7 +109,8 @@ def static_arguments(fn: Callable[..., Any], options: dict[str, Any]) -> tuple[A
 
 
 def primitives(traced: jax.stages.Traced) -> set[str]:
-    names, seen, pending = set(), set(), [getattr(traced.jaxpr, "jaxpr", traced.jaxpr)]
+    names: set[str] = set()
+    seen, pending = set(), [getattr(traced.jaxpr, "jaxpr", traced.jaxpr)]
     while pending:
         if id(jaxpr := pending.pop()) not in seen:
             seen.add(id(jaxpr))

@@ -128,7 +128,7 @@ def _on_each_shape(case: Case, cluster: Any) -> Iterator[Case]:
 def _pick(programs: Programs, name: str | None) -> str:
     if name is None:
         for each, (function, _) in programs.items():
-            options = getattr(function, "_jitted", function)._options
+            options = getattr(function, "_jitted", function)._options  # type: ignore[union-attr]
             if any(
                 options.get(key) not in (None, ()) for key in ("donate_argnums", "donate_argnames")
             ):

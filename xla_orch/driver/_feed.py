@@ -61,7 +61,7 @@ class Feed:
         given, prefix = jax.tree.flatten(self._specs)
         used = [_axes(spec, mesh) for spec in given]
         self._loaders = loaders = _loaders(mesh._spec, used)
-        shared = prefix.unflatten(
+        shared = jax.tree.unflatten(prefix, 
             math.prod(mesh.shape[axis] for axis in axes) < len(loaders.ranks) for axes in used
         )
         parcel = pack((make_iterator, shared), "make_iterator")
@@ -157,7 +157,8 @@ class Feed:
         batch = _pickling.unpack(first.structure)
         structure, name = jax.tree.structure(batch), leaf_namer(batch, "batch")
         for rank, preview in zip(ranks[1:], previews[1:], strict=True):
-            if (found := jax.tree.structure(_pickling.unpack(preview.structure))) != structure:
+            found: Any = jax.tree.structure(_pickling.unpack(preview.structure))
+            if found != structure:
                 raise self._disagreement((ranks[0], rank), f"trees, {structure} and {found}")
             for leaf, (ours, theirs) in enumerate(zip(first.arrays, preview.arrays, strict=True)):
                 if ours._replace(weak=False) != theirs._replace(weak=False):

@@ -92,7 +92,7 @@ def _assemble(array_type: ArrayType, shards: dict[int, Any], loan: Loan | None) 
         for rank, index in pieces.items():
             value[index] = np.ndarray(shape, dtype, next(shards[rank]))
     if array.key:
-        return jax.random.wrap_key_data(value, impl=array.key.impl)
+        return jax.random.wrap_key_data(value, impl=array.key.impl)  # type: ignore[arg-type]
     return np.zeros(array.shape, array_type.dtype) if array.dtype == "float0" else value
 
 

@@ -48,7 +48,7 @@ def run(mesh: "Mesh", fn: Callable[..., Any], args: Any, kwargs: Any) -> list[An
             check_on(mesh, handle, name)
         request = _submit(mesh, RUN, (mesh._spec, parcel), 0)
     replies = mesh._stream.results(request)
-    return [_pickling.unpack(replies[rank]) for rank in mesh.ranks]
+    return [_pickling.unpack(replies[rank]) for rank in sorted(replies)]
 
 
 def make(

@@ -166,7 +166,7 @@ class Inbox:
                 self._reader = None
         if self._sleepers:
             for lock, done in list(self._sleepers.items()):
-                if (not self._futures or done()) and self._sleepers.pop(lock, None):
+                if (not self._futures or done()) and self._sleepers.pop(lock, None) is not None:
                     lock.release()
         return len(events)
 

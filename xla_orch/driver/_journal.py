@@ -32,7 +32,7 @@ class Definition(NamedTuple):
 def forms(entry: Entry) -> Iterator[tuple[int, Instruction]]:
     """Each rank, and the instruction as that rank got it."""
     ranks, _, sent = entry
-    return zip(ranks, sent if type(sent) is list else [sent] * len(ranks), strict=True)  # type: ignore[arg-type]
+    return zip(ranks, sent if isinstance(sent, list) else [sent] * len(ranks), strict=True)
 
 
 def head(entry: Entry) -> Instruction:

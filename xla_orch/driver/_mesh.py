@@ -124,7 +124,9 @@ class Mesh(MeshView):
             array = array_spec(_jax.abstract_value(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)))
             spec = PartitionSpec() if spec is None else spec
             types.append(self._type(placed(array, spec, self, name(position))))
-        return tree.unflatten(_functions.make(self, types, [path for path, _ in with_paths], fn))
+        return jax.tree.unflatten(
+            tree, _functions.make(self, types, [path for path, _ in with_paths], fn)
+        )
 
     def load(self, path: Any, specs: Any = None, like: Any = None) -> Any:
         """Opens an Orbax checkpoint on this mesh, whatever mesh it was saved from.
@@ -146,7 +148,7 @@ class Mesh(MeshView):
         return _safetensors.load(self, files, specs, like, dtype)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls `fn` on every worker, in order with other calls. Returns results in mesh order.
+        """Calls `fn` on every worker, in order with other calls. Returns their results by rank.
 
         An `xo.Array` anywhere among the arguments arrives as a `jax.Array`.
         """

@@ -45,7 +45,7 @@ def offload(tree: Any, *, pages: Any = None, axis: int = 0) -> Any:
     )
     for position, handle in zip(positions, moved, strict=True):
         leaves[position] = handle
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _on_host(live: ArrayType) -> ArrayType:

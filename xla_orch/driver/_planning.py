@@ -239,7 +239,9 @@ def _capacity(mesh: Mesh) -> int:
         nodes = [worker.node for worker in cluster.workers]
         _capacities[mesh] = min(
             nbytes // nodes.count(nodes[rank]) if shared else nbytes
-            for rank, (nbytes, shared) in zip(mesh.ranks, mesh.run(_device_memory), strict=True)
+            for rank, (nbytes, shared) in zip(
+                sorted(mesh.ranks), mesh.run(_device_memory), strict=True
+            )
         )
     return _capacities[mesh]
 

@@ -50,7 +50,7 @@ def put(mesh: "Mesh", tree: Any, specs: Any, dtype: Any, donate: bool, options: 
         if made is None:
             made = known[key] = _moved_type(mesh, leaf._type.array, spec, cast, name(position))
         types.append(made)
-    return structure.unflatten(_copy(mesh, leaves, types, name, donate, options))
+    return jax.tree.unflatten(structure, _copy(mesh, leaves, types, name, donate, options))
 
 
 def put_pages(
@@ -61,7 +61,7 @@ def put_pages(
         raise ConfigError("into and pages go together: the cache, and the slots to fill in it")
     leaves, structure = jax.tree.flatten(tree)
     caches, expected = jax.tree.flatten(into)
-    if structure != expected:
+    if structure != expected:  # type: ignore[operator]
         raise ConfigError(f"the pages are a {structure}, and `into` is a {expected}")
     name, cache_name = leaf_namer(tree, "tree"), leaf_namer(into, "into")
     _check(mesh, leaves, name, options)
@@ -86,7 +86,7 @@ def put_pages(
     for leaf in leaves:
         if donate and type(leaf) is Array:
             leaf.delete()
-    return structure.unflatten(written)
+    return jax.tree.unflatten(structure, written)
 
 
 def _check(mesh: "Mesh", leaves: list[Any], name: Namer, options: Options) -> None:

@@ -54,7 +54,7 @@ class Replay:
         heard: dict[int, int] = {}  # by rank, the last seq that it answered: earlier output is here
         for entry in entries:
             if head(entry)[0] in _IN_TURN and head(entry)[1] not in pending:
-                heard.update(dict.fromkeys(entry[0], head(entry)[1]))
+                heard.update(dict.fromkeys(entry[0], int(head(entry)[1])))
         reached = max([reached, *heard.values()])
         done = sum(head(entry)[1] <= reached for entry in entries)
         self.steps = sum(head(entry)[0] == ops.EXECUTE for entry in entries[:done])

@@ -25,7 +25,9 @@ def check_replicas(tree: Any) -> None:
     for mesh, positions in by_mesh.items():
         hashes = mesh.run(_hash_shards, [leaves[position] for position in positions])
         for column, position in enumerate(positions):
-            found = {rank: row[column] for rank, row in zip(mesh.ranks, hashes, strict=True)}
+            found = {
+                rank: row[column] for rank, row in zip(sorted(mesh.ranks), hashes, strict=True)
+            }
             if ranks := _dissenters(leaves[position], found):
                 blame = mesh._stream.blame
                 head = (

@@ -39,7 +39,7 @@ def load(mesh: "Mesh", files: Files, specs: Any, like: Any, dtype: Any) -> Any:
     if len(types) < len(with_paths):
         raise ConfigError("two leaves of `like` have paths that spell the same name")
     if callable(specs):
-        specs = structure.unflatten([specs(name, leaf) for name, leaf in types.items()])
+        specs = jax.tree.unflatten(structure, [specs(name, leaf) for name, leaf in types.items()])
 
     # A closure travels as code, so the workers import nothing of the driver.
     def shard(path: Any, index: tuple[slice, ...]) -> np.ndarray:
@@ -51,4 +51,4 @@ def load(mesh: "Mesh", files: Files, specs: Any, like: Any, dtype: Any) -> Any:
                 raise OverflowError(f"{name!r} holds {part.dtype} values that do not fit {target}")
         return part
 
-    return mesh.make_array(structure.unflatten(types.values()), specs, shard)
+    return mesh.make_array(jax.tree.unflatten(structure, types.values()), specs, shard)

@@ -14,7 +14,7 @@ from xla_orch._errors import ConfigError
 from xla_orch.driver._fetch import block_until_ready
 from xla_orch.driver._stages import Compiled
 from xla_orch.frontends._types import jax_dtype, jax_format
-from xla_orch.protocol._arrays import ArraySpec, Sharding
+from xla_orch.protocol._arrays import ArraySpec, Sharding, same_placement
 
 _ROUNDS = 3
 _TURN_SECONDS = 0.2
@@ -34,7 +34,12 @@ def time_steps(programs: Sequence[Compiled], feeds: Mapping[int, int]) -> list[f
 
 def _turn(compiled: Compiled, feeds: Mapping[int, int]) -> float:
     """Only one program's arguments exist at a time, since each may fill the devices."""
-    kept = compiled._program.kept
+    kept, binary, mesh = compiled._program.kept, compiled._executable.binary, compiled._mesh
+    feeds = {
+        output: position
+        for output, position in feeds.items()
+        if same_placement(binary.outputs[output], binary.inputs[position], mesh._spec)
+    }
     arrays = [array for _, array in compiled._arguments]
     leaves = _made_up(compiled, arrays)
     # What is donated and does not come back has to be made again for each call.
@@ -72,6 +77,6 @@ def _shard(arrays: list[ArraySpec], path: Any, index: tuple[slice, ...]) -> Any:
     array, shape = arrays[path[0].idx], tuple(part.stop - part.start for part in index)
     if array.key:
         data = np.zeros(shape + array.key.shape, np.uint32)
-        return jax.random.wrap_key_data(data, impl=array.key.impl)
+        return jax.random.wrap_key_data(data, impl=array.key.impl)  # type: ignore[arg-type]
     inexact = jax.dtypes.issubdtype(array.stored_dtype, np.inexact)
     return np.full(shape, 0.01 if inexact else 0, array.stored_dtype)

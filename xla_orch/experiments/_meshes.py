@@ -39,7 +39,7 @@ def lay_out(keys: CaseKeys, devices: int) -> tuple[Layout, dict[str, Layout]]:
 
 
 def by_rank(cluster: Any) -> Any:
-    """All workers, in an order that makes `mesh.run` answer by rank."""
+    """All workers, in the order of their ranks."""
     return cluster.mesh({"all": len(cluster.workers)}, ranks=range(len(cluster.workers)))
 
 

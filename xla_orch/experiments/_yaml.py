@@ -190,7 +190,7 @@ class _Reader:
                     event, f"{key}: duplicate key, first set at {own[key].where}. Keep one of them."
                 )
             else:
-                own[key] = replace(node, where=self._locate(event.start_mark.line + 1))
+                own[key] = replace(node, where=self._locate(event.start_mark.line + 1))  # type: ignore[union-attr]
         return {**inherited, **own}
 
     def _near(self, mark: Any, start: int, stop: int) -> str:

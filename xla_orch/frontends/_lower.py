@@ -57,7 +57,7 @@ def trace(jitted: Any, mesh: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         leaves, tree = jax.tree.flatten(value)
         if not any(isinstance(leaf, Argument) for leaf in leaves):
             return value  # a static argument, which keeps its identity
-        return tree.unflatten([shape_dtype_struct(leaf.array, mesh) for leaf in leaves])
+        return jax.tree.unflatten(tree, [shape_dtype_struct(leaf.array, mesh) for leaf in leaves])
 
     with _current(mesh):
         return jitted.trace(*map(abstract, args), **{k: abstract(v) for k, v in kwargs.items()})

@@ -235,7 +235,7 @@ class Model:
             self._trained[signature(value)] = group
         # While it is used, a stored array is whole. Without scattering, so is its gradient.
         whole = max((used.nbytes for used, _ in uses), default=0)
-        whole *= _GATHERED_AT_ONCE if self.machine.scatters else 1 + trained
+        whole *= _GATHERED_AT_ONCE if self.machine.scatters else 1 + trained  # type: ignore[assignment]
         group.shares["temporary", strands] += whole
         group.shares["temporary", strands | {STORED}] -= whole
         # Scattering a gradient in place of summing it everywhere pays for about half.

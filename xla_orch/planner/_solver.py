@@ -33,7 +33,7 @@ class Draft:
     shape: tuple[tuple[str, int], ...]
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec | None, ...]  # None is left to the compiler
-    # The splits that XLA must be held to, if some input is stored otherwise than it is used.
+    # The splits that XLA must be held to, if the inputs' specs alone would mislead it.
     steering: tuple[Split, ...] | None
     strategy: str = dataclasses.field(compare=False)
     cost: Cost = dataclasses.field(compare=False)
@@ -75,7 +75,7 @@ class Solver:
         if not self._columns:
             return self._draft([])
         compute, sent, collectives, resident, temporary = self._costs.T
-        seconds = compute + self.model.machine.talking(sent, collectives)
+        seconds = compute + self.model.machine.talking(sent, collectives)  # type: ignore[arg-type]
         memory = resident + scale * temporary
         constraints, objective = [self._agreement], _normalised(seconds)
         if limit is None:
@@ -145,7 +145,8 @@ class Solver:
                         splits.setdefault((name, value.strands[dim]), (name, position, dim))
                     else:
                         stored[name] += value.nbytes
-        steering = tuple(sorted(splits.values())) if any(stored.values()) else None
+        steered = any(stored.values()) or problem.graph.microbatched
+        steering = tuple(sorted(splits.values())) if steered else None
         strategy = self._strategy(split, stored)
         return Draft(shape, inputs, tuple(outputs), steering, strategy, cost, seconds)
 

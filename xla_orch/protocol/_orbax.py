@@ -28,7 +28,7 @@ _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000
 class Shard(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of the whole array
-    index: tuple[slice, ...]
+    index: tuple[slice, ...]  # type: ignore[assignment]
     data: np.ndarray
 
 

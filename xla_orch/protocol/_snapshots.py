@@ -56,8 +56,9 @@ class Shelf:
         """Answers one call."""
         with connection, contextlib.suppress(OSError):
             method, *arguments = _receive(connection)
+            methods: dict[str, Any] = {"put": self.put, "get": self.get}
             try:
-                answer = True, {"put": self.put, "get": self.get}[method](*arguments)
+                answer = True, methods[method](*arguments)
             except LookupError as error:
                 answer = False, repr(error)
             _send(connection, answer)

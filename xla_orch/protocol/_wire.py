@@ -63,7 +63,7 @@ def array_blob(array: np.ndarray, *, copy: bool) -> Any:
     if array.nbytes < BLOB_SIZE:
         return array.tobytes()
     flat = np.array(array, order="C", copy=copy or None).reshape(-1)
-    return pickle.PickleBuffer(flat.view(np.uint8))
+    return pickle.PickleBuffer(flat.view(np.uint8).data)
 
 
 def encode_received(gang: int, message: Any) -> list[Buffer]:

@@ -101,7 +101,7 @@ def _with_extreme_orders(name: str) -> Callable[..., Tensor]:
     def kernel(keys: Any, x: Tensor, order: Any = 2, *rest: Any, **options: Any) -> Tensor:
         if order not in (math.inf, -math.inf):
             return original.call_boxed(keys, x, order, *rest, **options)
-        dims, keepdim = *rest, *(None, False)[len(rest) :]
+        dims, keepdim = [*rest, *(None, False)[len(rest) :]][:2]
         size = x.to(options.get("dtype") or x.dtype).abs()
         return (size.amax if order > 0 else size.amin)(dims or [], keepdim)
 

@@ -12,7 +12,7 @@ import xla_orch as xo
 DType = Literal["float32", "bfloat16", "float16", "float8_e4m3fn", "int8"]
 
 
-def _values(shape: tuple[int, ...], dtype: str, salt: Any, rows: Any) -> jax.Array:
+def _values(shape: tuple[int, ...], dtype: Any, salt: Any, rows: Any) -> jax.Array:
     """A hash of each element's position, so that a slice in the wrong place is noticed."""
     mixed = jnp.broadcast_to(rows.astype(np.uint32).reshape(-1, *[1] * (len(shape) - 1)), shape)
     for term in (
