@@ -61,9 +61,8 @@ class Feed:
         given, prefix = jax.tree.flatten(self._specs)
         used = [_axes(spec, mesh) for spec in given]
         self._loaders = loaders = _loaders(mesh._spec, used)
-        shared = jax.tree.unflatten(prefix, 
-            math.prod(mesh.shape[axis] for axis in axes) < len(loaders.ranks) for axes in used
-        )
+        shards = [math.prod(mesh.shape[axis] for axis in axes) for axes in used]
+        shared = jax.tree.unflatten(prefix, [count < len(loaders.ranks) for count in shards])
         parcel = pack((make_iterator, shared), "make_iterator")
         self._lock = threading.RLock()
         self._known: tuple[Any, Any] = (None, None)  # the last previews' types, and what they make

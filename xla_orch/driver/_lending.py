@@ -124,7 +124,7 @@ class Lender:
         return self._probe is not None and all(self._probe.replies.get(r) is True for r in ranks)
 
     def copies(self, parts: Sequence[tuple[np.ndarray, Sequence[int]]]) -> list[Loan | None]:
-        """For each part and the ranks that read it, a copy of it, or None where none is to be had."""
+        """A copy of each part for the ranks that read it, or None where none is to be had."""
         loans = [self._lend(part.nbytes, ranks) for part, ranks in parts]
         jobs = [(loan, part) for loan, (part, _) in zip(loans, parts, strict=True) if loan]
         list(self._copiers.map(lambda job: job[0].fill(job[1]), jobs))

@@ -128,7 +128,7 @@ class Tracer:
             return host_spec(leaf, name)
         if array.sharding is None:
             return array
-        # An axis of size 1 splits nothing, so unless it is part of the type it makes no new program.
+        # An axis of size 1 splits nothing, so unless it is in the type it makes no new program.
         axes = zip(mesh._spec.names, mesh._spec.sizes, mesh._spec.types, strict=True)
         idle = {axis for axis, size, kind in axes if size == 1 and kind == "Auto"}
         kept = [tuple(a for a in axes_of(entry) if a not in idle) for entry in array.spec]

@@ -1,4 +1,4 @@
-"""From a JAX function to a program: in the driver on an abstract mesh, or on a worker's real one."""
+"""From a JAX function to a program, on the driver's abstract mesh or on a worker's real one."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
