@@ -12,7 +12,7 @@ from xla_orch.experiments._config import load_experiment
 from xla_orch.workloads.gpt import Params
 from xla_orch.workloads.gpt._data import Corpus, load_corpus
 from xla_orch.workloads.gpt._model import Model
-from xla_orch.workloads.gpt._specs import state_specs
+from xla_orch.workloads.gpt._specs import batch_spec, state_specs
 
 CONFIG = Path(__file__).parents[2] / "configs/gpt.yaml"
 TEXT = "Un café, s'il vous plaît.\nMerci.\n" * 10
@@ -73,3 +73,16 @@ def test_bad_params_are_refused_before_ray_starts(write, override, message):
     write("packed.gz", b"\x1f\x8b\x08\x00\x00\xff" * 100)
     with pytest.raises(ConfigError, match=message):
         load_experiment(CONFIG, [override])
+
+
+def test_fully_sharded_weights_give_the_unsharded_loss():
+    params, axes = Params(width=16, context=8, layers=1, fsdp=True), ("data", "model")
+    plain, pinned = Model(params), Model(params, batch_spec(axes))
+    state, random = jax.eval_shape(plain.init, 0), np.random.default_rng(0)
+    weights = jax.tree.map(lambda leaf: random.normal(size=leaf.shape), state["weights"])
+    batch = random.integers(256, size=(4, 9))
+    expected = float(jax.jit(plain.evaluate)(weights, batch))
+    specs = state_specs(state, params, axes)["weights"], batch_spec(axes)
+    with jax.set_mesh(jax.make_mesh((2, 2), axes, (jax.sharding.AxisType.Auto,) * 2)):
+        loss = jax.jit(pinned.evaluate, in_shardings=specs)(weights, batch)
+    assert float(loss) == pytest.approx(expected, rel=1e-5)

@@ -140,7 +140,7 @@ def test_a_case_that_fails_or_overruns_costs_only_itself(run, folder):
         cases:
           - {{name: boom, params.do: boom}}
           - {{name: fine}}
-          - {{name: hang, params.do: hang, time_limit: 3s}}
+          - {{name: hang, params.do: hang, time_limit: 5s}}
           - {{name: stop, params.do: stop}}
           - {{name: never}}
     """
@@ -152,7 +152,8 @@ def test_a_case_that_fails_or_overruns_costs_only_itself(run, folder):
     assert [r.status for r in records] == ["failed", "ok", "timeout", "stopped"]
     # The entry never asked for the value that failed.
     assert "boom on a worker" in boom.result["error"]
-    assert "time_limit of 3 s" in hang.result["error"]
+    assert "time_limit of 5 s" in hang.result["error"]
+    assert hang.result["programs"]["add_one"]["calls"] == 2
     assert stop.series()["loss"] == boom.series()["loss"] == {1: 1, 2: 2}
     assert pids(boom) != pids(fine) == pids(hang) != pids(stop)
     workers = [psutil.Process(p) for r in records for p in pids(r) if psutil.pid_exists(p)]

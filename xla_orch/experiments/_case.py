@@ -30,8 +30,6 @@ _log = logging.getLogger(__name__)
 _WRITE_SECONDS = 0.25
 _POLL_SECONDS = 2.0
 _UPLOAD_SECONDS = 30.0
-# How long a case that ended badly waits for counters from workers that may be stuck.
-_LAST_POLL_SECONDS = 0.5
 
 
 class CaseRun:
@@ -64,6 +62,7 @@ class CaseRun:
             with checkpoints.in_use():
                 returned = self._call_entry(checkpoints)
             poller.finish()
+            self._counters.settle()
             self._check_for_leaks()
         return returned
 
@@ -129,7 +128,7 @@ class CaseRun:
         # A full collection costs tens of milliseconds, so only when a cycle holds arrays.
         if counters.latest.live_arrays > counters.before.live_arrays:
             gc.collect()
-            counters.poll()
+            counters.settle()
         if (left := counters.latest.live_arrays - counters.before.live_arrays) > 0:
             _log.warning(
                 "%s left %d arrays on the workers, which later cases will find there. "
@@ -149,14 +148,18 @@ class CaseRun:
                 self._metrics.flush()
                 show(last)
 
-            poller = Periodic(_POLL_SECONDS, self._counters.poll)
+            poller = Periodic(_POLL_SECONDS, lambda last: None if last else self._counters.peek())
             writer = Periodic(_WRITE_SECONDS, write)
             uploader = Periodic(_UPLOAD_SECONDS, lambda last: None if last else upload())
             try:
                 yield poller
+            except BaseException:
+                poller.finish()
+                with contextlib.suppress(Exception):  # Ray itself may be what failed.
+                    self._counters.peek()
+                raise
             finally:
-                poller.finish(_LAST_POLL_SECONDS)
-                self._counters.freeze()
+                poller.finish()
                 writer.finish()
                 uploader.finish()
                 self._tensorboard.close()

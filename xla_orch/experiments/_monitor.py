@@ -21,9 +21,9 @@ class Periodic:
         )
         self._thread.start()
 
-    def finish(self, timeout: float | None = None) -> None:
+    def finish(self) -> None:
         self._finishing.set()
-        self._thread.join(timeout)
+        self._thread.join()
 
     def _work(self, seconds: float, job: Callable[[bool], None]) -> None:
         last = False
@@ -36,27 +36,19 @@ class Periodic:
 
 
 class Counters:
-    """The workers' counters and spans since a case began.
-
-    A worker answers in turn with its other work, so `poll` waits as long as that takes. What
-    the last poll saw stays readable, which is all there is of a case that hangs.
-    """
+    """The workers' counters and spans since a case began."""
 
     def __init__(self, cluster: "Cluster", timeline: Timeline) -> None:
         self._cluster, self._timeline = cluster, timeline
-        self._lock = threading.Lock()
-        self._frozen = False
         cluster.timeline()  # Spans from before the case are not its own.
         self.before = self.latest = cluster.stats()
 
-    def poll(self, last: bool = False) -> None:
-        spans, stats = self._cluster.timeline(), self._cluster.stats()
-        with self._lock:
-            if not self._frozen:
-                self._timeline.add(spans)
-                self.latest = stats
+    def peek(self) -> None:
+        """Takes them as they stand, even from workers that are stuck or far behind the driver."""
+        self.latest, spans = self._cluster._peek()
+        self._timeline.add(spans)
 
-    def freeze(self) -> None:
-        """Makes a poll that is still waiting change nothing."""
-        with self._lock:
-            self._frozen = True
+    def settle(self) -> None:
+        """Takes them once all earlier work is done."""
+        self._timeline.add(self._cluster.timeline())
+        self.latest = self._cluster.stats()

@@ -6,33 +6,43 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec as P
 
 from xla_orch.workloads.gpt._params import Params
 
 State = dict[str, Any]
 
 
+def _pin(x: jax.Array, spec: P | None) -> jax.Array:
+    """A batch of one, as in sampling, cannot be split."""
+    return x if spec is None or len(x) == 1 else jax.lax.with_sharding_constraint(x, spec)
+
+
 class _Block(nn.Module):
     config: Params
+    activations: P | None
 
     @nn.compact
     def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
         p = self.config
         options: dict[str, Any] = {"use_bias": False, "dtype": p.dtype}
-        y = nn.LayerNorm(dtype=p.dtype, name="attention_norm")(x)
+        x = _pin(x, self.activations)
+        y = _pin(nn.LayerNorm(dtype=p.dtype, name="attention_norm")(x), self.activations)
         qkv = nn.DenseGeneral((3, p.heads, p.width // p.heads), name="qkv", **options)(y)
         query, key, value = (qkv[:, :, i] for i in range(3))
         causal = jnp.tril(jnp.ones((x.shape[1], x.shape[1]), bool))
         y = nn.dot_product_attention(query, key, value, mask=causal, force_fp32_for_softmax=True)
         x = x + nn.DenseGeneral(p.width, axis=(-2, -1), name="out", **options)(y)
 
-        y = nn.LayerNorm(dtype=p.dtype, name="mlp_norm")(x)
+        x = _pin(x, self.activations)
+        y = _pin(nn.LayerNorm(dtype=p.dtype, name="mlp_norm")(x), self.activations)
         y = nn.gelu(nn.Dense(4 * p.width, name="up", **options)(y))
         return x + nn.Dense(p.width, name="down", **options)(y), None
 
 
 class _Transformer(nn.Module):
     config: Params
+    activations: P | None
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -47,18 +57,22 @@ class _Transformer(nn.Module):
             split_rngs={"params": True},
             length=p.layers,
         )
-        x, _ = blocks(p, name="blocks")(x, None)
-        x = nn.LayerNorm(dtype=p.dtype, name="final_norm")(x)
+        x, _ = blocks(p, self.activations, name="blocks")(_pin(x, self.activations), None)
+        x = _pin(nn.LayerNorm(dtype=p.dtype, name="final_norm")(x), self.activations)
         head = nn.Dense(p.vocab, use_bias=False, dtype=p.dtype, name="head")
         return head(x).astype(jnp.float32)
 
 
 class Model:
-    """Pure functions of a state, which holds `weights` and `optimizer`."""
+    """Pure functions of a state, which holds `weights` and `optimizer`.
 
-    def __init__(self, params: Params) -> None:
+    `activations` pins the residual stream. Without it, XLA lets the split of fully sharded
+    weights spread there, and all-reduces activations where it should gather weights.
+    """
+
+    def __init__(self, params: Params, activations: P | None = None) -> None:
         self._params = params
-        self._network = _Transformer(params)
+        self._network = _Transformer(params, activations)
         warmup = params.steps // 10
         schedule = optax.warmup_cosine_decay_schedule(
             params.lr / 10, params.lr, warmup, params.steps, params.lr / 10

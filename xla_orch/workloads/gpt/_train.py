@@ -21,7 +21,8 @@ _HELD_OUT_BATCHES = 8
 def programs(run: Run) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
     """Each program that `train` runs, with its abstract arguments."""
     params, jit = Params(**run.params), run.mesh.jit
-    model, axes = Model(params), run.mesh.abstract.axis_names
+    axes = run.mesh.abstract.axis_names
+    model = Model(params, batch_spec(axes) if params.fsdp and params.shardings is None else None)
     seed = jax.ShapeDtypeStruct((), np.uint32)
     batch = jax.ShapeDtypeStruct((params.batch, params.context + 1), np.int32)
     window = jax.ShapeDtypeStruct((params.context,), np.int32)
