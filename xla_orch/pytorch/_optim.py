@@ -16,6 +16,7 @@ from xla_orch.pytorch._module import Model
 
 Tensors = dict[str, Any]
 SUPPORTED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_FLAGS = ("maximize", "nesterov", "decoupled_weight_decay", "weight_decay")
 
 
 class Group(NamedTuple):
@@ -27,6 +28,7 @@ class Group(NamedTuple):
     maximize: bool
     nesterov: bool
     decoupled: bool
+    decays: bool  # decay makes the momentum read the parameter, which hinders updates in place
 
 
 class Rates(NamedTuple):
@@ -78,7 +80,7 @@ def groups(optimizer: torch.optim.Optimizer, model: Model) -> tuple[Group, ...]:
         else:
             slots = ("momentum_buffer",) * bool(group["momentum"])
         trained = tuple([_name(p, model) for p in group["params"] if p.requires_grad])
-        flags = (bool(group.get(f)) for f in ("maximize", "nesterov", "decoupled_weight_decay"))
+        flags = (bool(group.get(key)) for key in _FLAGS)
         found.append(Group(trained, slots, adam, *flags))
     return tuple(found)
 
@@ -140,7 +142,7 @@ def update(
             gradient = -gradient if group.maximize else gradient
             if group.decoupled:
                 value = value * (1 - rate.lr * rate.weight_decay)
-            else:
+            elif group.decays:
                 gradient = gradient + rate.weight_decay * value
             if group.adam:
                 change, new = _adam(gradient, old, rate, step_size[i], root[i])
