@@ -155,6 +155,8 @@ def test_a_workloads_model_types_and_checks_its_params(load, write):
         ("", "entry=idel:run", r"there is no module 'idel'. Did you mean 'idle'"),
         ("", "entry=idle:rn", r"has no function 'rn'. Did you mean 'run'"),
         ("", "entry=broken:f", r"importing broken failed at .*broken.py:1: ZeroDivisionError"),
+        ("", "entry=asyncio:sleep", r"would not run this function"),
+        ("", "entry=ast:walk", r"would not run this function"),
         ("", "entry=os:getcwd", r"must take one argument"),
         ("extends: exp.yaml", "name=a", r"exp.yaml:2: extends: .* Break the loop"),
         ("extends: none.yaml", "name=a", r"exp.yaml:2: extends: there is no none.yaml"),

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import threading
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import fsspec
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from xla_orch import ConfigError
+from xla_orch.experiments import _checkpoints, _metrics
 from xla_orch.experiments._metrics import MetricsLog
 from xla_orch.experiments._rates import Samples, throughput
 from xla_orch.experiments._records import read_results
@@ -100,6 +103,53 @@ def test_a_second_attempt_keeps_only_the_rows_before_its_first(tmp_path):
             log.flush()
     rows = [json.loads(line) for line in (tmp_path / "m").read_text().splitlines()]
     assert [(r["step"], r["attempt"]) for r in rows] == [(1, 0), (2, 0), (3, 1), (4, 1), (5, 1)]
+
+
+@pytest.fixture
+def fetches(monkeypatch):
+    """The futures of logged values. Ellipsis stands for an array on the workers."""
+    futures = []
+
+    def get_async(tree):
+        futures.append(Future())
+        return futures[-1]
+
+    monkeypatch.setattr(_metrics, "_holds_array", lambda value: value is ...)
+    monkeypatch.setattr(_metrics.xo, "get_async", get_async)
+    return futures
+
+
+def test_the_rate_is_the_workers_though_host_values_come_first(tmp_path, monkeypatch, fetches):
+    log, clock = MetricsLog(tmp_path / "m"), SimpleNamespace(time=lambda: 1.0)
+    monkeypatch.setattr(_metrics, "time", clock)
+    for step in range(20):
+        log.add(step, {"lr": 0.1})
+        log.add(step, {"loss": ...})
+    for step, future in enumerate(fetches):
+        clock.time = lambda step=step: 2 + step / 4
+        future.set_result({"loss": 1.0})
+    log.flush()
+    assert throughput(log.samples.kept)["steps_per_second"] == 4
+
+
+def test_values_on_their_way_are_waited_for_but_not_for_ever(tmp_path, fetches):
+    log = MetricsLog(tmp_path / "m")
+    log.add(1, {"loss": ...})
+    log.linger(0)
+    threading.Timer(0.05, fetches[0].set_result, [{"loss": 2.0}]).start()
+    log.linger(60)
+    log.flush()
+    assert json.loads((tmp_path / "m").read_text())["loss"] == 2
+
+
+def test_a_checkpoint_dir_keeps_configs_apart_and_outlives_a_job(load, folder, monkeypatch):
+    cases = [load("checkpoint: {dir: saved}", f"params.lr={lr}").cases[0] for lr in (1, 2, 1)]
+    monkeypatch.setenv("HOME", str(folder / "home"))
+    (folder / "working_dir_files").mkdir()
+    monkeypatch.chdir(folder / "working_dir_files")
+    a, b, again = (str(_checkpoints.location(case, "out", "default")) for case in cases)
+    assert a == again != b
+    assert a.startswith(str(folder / "home/xla_orch_results/saved/default-"))
 
 
 def test_throughput_ignores_warm_up_and_one_pause_in_bounded_memory():

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 _WRITE_SECONDS = 0.25
 _POLL_SECONDS = 2.0
 _UPLOAD_SECONDS = 30.0
+_LINGER_SECONDS = 3.0  # for what an entry logged just before it raised
 
 
 class CaseRun:
@@ -153,7 +154,9 @@ class CaseRun:
             uploader = Periodic(_UPLOAD_SECONDS, lambda last: None if last else upload())
             try:
                 yield poller
-            except BaseException:
+            except BaseException as failure:
+                if isinstance(failure, Exception):
+                    self._metrics.linger(_LINGER_SECONDS)
                 poller.finish()
                 with contextlib.suppress(Exception):  # Ray itself may be what failed.
                     self._counters.peek()

@@ -16,8 +16,10 @@ from xla_orch.driver import _checkpoint_folder as folders
 from xla_orch.driver._inbox import Request
 from xla_orch.driver._leaves import per_leaf
 from xla_orch.driver._save import check_shared
+from xla_orch.experiments._config import Case
 from xla_orch.experiments._interrupts import Interrupts
 from xla_orch.experiments._progress import say
+from xla_orch.experiments._results import lasting_location
 from xla_orch.experiments._schema import Checkpoint
 from xla_orch.protocol._instructions import FETCH
 from xla_orch.protocol._storage import Folder, reason
@@ -29,10 +31,12 @@ _MOST_GRACE = 20.0  # for the entry to reach its next `run.checkpoint` after a S
 _LAST_SAVE_SECONDS = 10.0  # that a case which ended badly waits for a save in flight
 
 
-def location(settings: Checkpoint | None, results: str, name: str) -> Folder | None:
+def location(case: Case, results: str, name: str) -> Folder | None:
     """None where the results go to a URL, and the config names no other place."""
-    if settings and settings.dir:
-        return Folder.named(settings.dir, "checkpoint.dir") / name
+    if (settings := case.settings.checkpoint) and settings.dir:
+        # Experiments may share this folder, and none may resume from another config's state.
+        shared = Folder.named(lasting_location(settings.dir), "checkpoint.dir")
+        return shared / f"{case.name}-{case.fingerprint[:8]}"
     return None if "://" in results else Folder.named(results, "results_dir") / name / "checkpoints"
 
 

@@ -29,6 +29,11 @@ class Entry:
 
 def load_entry(root: Node, folders: Sequence[Path]) -> Entry:
     module, function = load_function(root, ("entry",), folders)
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_lazy(function) for is_lazy in lazy):
+        raise root.error(
+            ("entry",), "a call would not run this function. Remove `async` or `yield`."
+        )
     runtime = root.find(("cluster", "runtime"))
     if runtime and runtime.value == "torch_xla":
         function = _torch_xla.as_entry(function)

@@ -4,7 +4,7 @@ import collections
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import xla_orch as xo
 from xla_orch.experiments._json import flat, to_json
 from xla_orch.experiments._rates import Sample, Samples
 from xla_orch.experiments._records import parse_rows
+from xla_orch.experiments._results import write_atomically
 
 Row = dict[str, Any]
 Sink = Callable[[Sequence[Row]], None]
@@ -43,6 +44,7 @@ class MetricsLog:
         self._path, self._sinks = path, sinks
         self._pending: collections.deque[_Pending] = collections.deque()
         self._started = False
+        self._timestamp = 0.0  # of the last row
         self._failure: BaseException | None = None
         path.touch()
 
@@ -64,6 +66,10 @@ class MetricsLog:
         if self._failure:
             raise self._failure
 
+    def linger(self, seconds: float) -> None:
+        """Gives the values that are on their way some time to arrive."""
+        wait([pending.future for pending in self._pending.copy() if pending.future], seconds)
+
     def flush(self) -> None:
         """Writes the rows whose values have arrived."""
         rows = []
@@ -78,7 +84,7 @@ class MetricsLog:
             if pending.future is not None:
                 pending.values.update(to_json(pending.future.result()))
             # A row of host values is ready at once, but is not done before the rows above it.
-            timestamp = max(pending.timestamp or time.time(), self.latest[1] if self.latest else 0)
+            timestamp = self._timestamp = max(pending.timestamp or time.time(), self._timestamp)
             values = flat(pending.values, "")
             rows.append({"step": pending.step, "timestamp": round(timestamp, 6), **values})
             self.values.update(values)
@@ -95,15 +101,20 @@ class MetricsLog:
         return pending.future is None or pending.future.done()
 
     def _write(self, rows: list[Row]) -> None:
-        mode = "ab"
         if not self._started:
             # An attempt that resumes keeps the rows that lead up to its first step.
             earlier = parse_rows(self._path.read_bytes())
             rows = [row for row in earlier if row["step"] < rows[0]["step"]] + rows
-            self._started, mode = True, "wb"
+            write_atomically(self._path, _lines(rows))
+            self._started = True
+            return
         # One write of whole lines, so that a kill does not split one.
-        with self._path.open(mode) as file:
-            file.write("".join(f"{json.dumps(row)}\n" for row in rows).encode())
+        with self._path.open("ab") as file:
+            file.write(_lines(rows).encode())
+
+
+def _lines(rows: Sequence[Row]) -> str:
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
 
 
 def _holds_array(value: Any) -> bool:

@@ -131,7 +131,7 @@ class _Sweep:
             # Only now, so that --force deletes nothing when there are no workers to be had.
             folder = self._results.begin(name, case, fresh)
             attempt = CaseRun(case, cluster, folder, startup, prometheus.write)
-            place = _checkpoints.location(case.settings.checkpoint, self._results.url, name)
+            place = _checkpoints.location(case, self._results.url, name)
             if fresh and place:
                 _checkpoints.forget(place)
             saves = _checkpoints.Checkpoints(
