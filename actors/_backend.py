@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,9 +26,21 @@ def choose(platform: str) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if platform == "gpu":
         jax.config.update("jax_cuda_visible_devices", "0")
-        # Sharded autotuning would wait for peers, and one worker compiles alone.
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+
+
+def _autotune_alone() -> None:
+    """Sharded autotuning would wait for peers, and one worker compiles alone."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if os.path.isfile(flags):  # XLA also takes a file of flags
+        flags = Path(flags).read_text()
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+
+
+def _bypass_proxy(address: str) -> None:
+    """gRPC would go through the proxy that the environment names, and wait there in vain."""
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
+    host = address.rpartition(":")[0].strip("[]")
+    os.environ["no_grpc_proxy"] = f"{exempt},{host}".lstrip(",")  # noqa: SIM112
 
 
 @contextlib.contextmanager
@@ -49,9 +62,12 @@ def _as_batch() -> Iterator[None]:
 def open_device(
     platform: str, address: str, coordinator: str | None, process: int, processes: int
 ) -> Any:
+    if platform == "gpu":
+        _autotune_alone()  # Only now, since the user's setup may have replaced the flags.
     if platform == "tpu":
         wait_for_tpu_vfio_ready()  # A chip stays busy for some seconds after its last owner dies.
     if coordinator is not None:
+        _bypass_proxy(coordinator)
         _jax.join_gang(coordinator, process, processes, HEARTBEAT_SECONDS, _JOIN_SECONDS)
         drop_gloo_greetings()
         _jax.bind_gloo(address, _as_batch)

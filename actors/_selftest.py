@@ -19,12 +19,17 @@ def _program(x: Any) -> Any:
     return (x @ x.T + x).sum()
 
 
-def compile_and_reload() -> tuple[float, float, float | str]:
-    """The right answer, the compiled program's, and its reloaded binary's or why there is none."""
+def compile_and_reload() -> tuple[float, float, float | str | None]:
+    """The right answer, the compiled program's, and its reloaded binary's or why there is none.
+
+    The last is None where a reload is not tried.
+    """
     device = jax.local_devices()[0]
     x = jax.device_put(_MATRIX, device)
     compiled = jax.jit(_program).lower(x).compile()
     answers = float(_program(_MATRIX)), float(jax.device_get(compiled(x)))
+    if not _may_reload(device):
+        return *answers, None
     try:
         data, inputs, outputs = serialize_executable.serialize(compiled)
         loaded = serialize_executable.deserialize_and_load(
@@ -33,6 +38,11 @@ def compile_and_reload() -> tuple[float, float, float | str]:
     except Exception as error:  # Each back end refuses in its own way.
         return *answers, repr(error)
     return *answers, float(jax.device_get(loaded(x)))
+
+
+def _may_reload(device: Any) -> bool:
+    """A reloaded binary may halt a TPU core unless its chips include the slice's first."""
+    return device.platform != "tpu" or not any(device.coords)
 
 
 def all_reduce(rank: int, device_ids: Sequence[int]) -> list[int]:

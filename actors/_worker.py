@@ -77,7 +77,7 @@ class Worker:
         self._target = describe(device)
         return os.getpid(), device.id, str(device), self._target
 
-    def test_compile(self) -> tuple[float, float, float | str]:
+    def test_compile(self) -> tuple[float, float, float | str | None]:
         return _selftest.compile_and_reload()
 
     def test_collective(self, rank: int, device_ids: Sequence[int]) -> list[int]:

@@ -51,8 +51,10 @@ def test_a_bad_setting(new_cluster, options, message):
 
 @pytest.mark.core
 def test_the_small_program_survives_a_round_trip(cluster):
-    for right, compiled, reloaded in cluster.mesh({"x": 4}).run(_selftest.compile_and_reload):
-        assert right == compiled == reloaded
+    answers = cluster.mesh({"x": 4}, ranks=range(4)).run(_selftest.compile_and_reload)
+    for rank, (right, compiled, reloaded) in enumerate(answers):
+        assert compiled == right
+        assert reloaded == (None if rank and cluster.platform == "tpu" else right)
 
 
 def test_a_device_that_computes_wrongly_is_refused(new_cluster):

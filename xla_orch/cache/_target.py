@@ -31,7 +31,8 @@ def describe(device: Any) -> Target:
     tpu = device.platform == "tpu"
     return Target(
         platform=device.platform,
-        lowering_platform=abstract.platform,
+        # A process without a GPU cannot tell which kind "gpu" means. Workers open only CUDA.
+        lowering_platform="cuda" if device.platform == "gpu" else device.platform,
         device_kind=device.device_kind,
         cores=abstract.num_cores,
         versions=_versions(device),

@@ -184,14 +184,14 @@ _FAULTY = "Its device or its install is faulty: test or replace it"
 
 
 def _compile_findings(
-    node: str, rank: int, right: float, compiled: float, reloaded: float | str
+    node: str, rank: int, right: float, compiled: float, reloaded: float | str | None
 ) -> Iterable[Finding]:
     for what, answer in (("a small program", compiled), ("a reloaded program", reloaded)):
         if isinstance(answer, str):
             values = f"failing ({answer})", "workers share what one of them compiles"
             advice = "Every worker will compile for itself, and nothing is cached"
             yield Finding((node,), "loading a binary", *values, advice, fatal=False)
-        elif answer != right:
+        elif answer not in (right, None):
             item = f"the answer of {what} on rank {rank}"
             yield Finding((node,), item, f"{answer:g}", f"{right:g} is right", _FAULTY)
 

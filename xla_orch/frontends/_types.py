@@ -23,7 +23,7 @@ class MeshView:
     def __init__(self, spec: MeshSpec, target: Target) -> None:
         self._spec = spec
         self._target = target
-        device = AbstractDevice(target.device_kind, target.cores, target.lowering_platform)
+        device = AbstractDevice(target.device_kind, target.cores, target.platform)
         self.abstract = AbstractMesh(
             spec.sizes, spec.names, axis_types(spec), abstract_device=device
         )

@@ -1,0 +1,79 @@
+"""What a worker does around opening its device, with stand-ins for accelerators."""
+
+import os
+import socket
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from xla_orch import _jax
+from xla_orch.actors import _backend, _selftest
+from xla_orch.cache._target import describe
+from xla_orch.driver import _preflight
+from xla_orch.frontends import _lower
+from xla_orch.frontends._types import MeshView
+from xla_orch.protocol._arrays import ArraySpec, MeshSpec
+
+
+class Gpu:
+    """As jaxlib shows one: its platform is the alias, which a driver cannot resolve."""
+
+    id = process_index = 0
+    platform, device_kind, core_count = "gpu", "NVIDIA H100", 132
+    client = types.SimpleNamespace(platform_version="PJRT C API\ncuda 12090")
+
+
+def test_a_driver_without_a_gpu_lowers_for_one():
+    target = describe(Gpu())
+    mesh = MeshView(MeshSpec(names=("x",), sizes=(1,), types=("Auto",), ranks=(0,)), target)
+    assert mesh.abstract == jax.sharding.Mesh([Gpu()], ("x",)).abstract_mesh
+    matrix = _lower.Argument(ArraySpec((4, 4), "float32"))
+    traced = _lower.trace(jax.jit(jnp.linalg.inv), mesh.abstract, [matrix], {})
+    program = _lower.lower(traced, mesh.abstract, target.lowering_platform).program
+    assert "cusolver" in str(_jax.parse_module(program.module))
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_flags_that_setup_replaces_do_not_bring_back_sharded_autotuning(
+    monkeypatch, tmp_path, in_a_file
+):
+    (tmp_path / "flags").write_text("--mine=1")
+    monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags") if in_a_file else "--mine=1")
+    monkeypatch.setattr(_jax, "prepare_to_execute", lambda: None)
+    monkeypatch.setattr(jax, "local_devices", lambda: [Gpu()])
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    _backend.open_device("gpu", "127.0.0.1", None, 0, 1)
+    assert os.environ["XLA_FLAGS"] == "--mine=1 --xla_gpu_shard_autotuning=false"
+
+
+def test_only_a_slices_first_chip_reloads_a_binary():
+    chips = [types.SimpleNamespace(platform="tpu", coords=[x, 0, 0]) for x in range(2)]
+    assert list(map(_selftest._may_reload, [*chips, Gpu()])) == [True, False, True]
+    assert not list(_preflight._compile_findings("a", 1, 1.0, 1.0, None))
+
+
+JOIN = """
+import os, socket
+from xla_orch import _jax
+from xla_orch.actors import _backend
+
+with socket.create_server(("127.0.0.1", 0)) as free:
+    address = f"127.0.0.1:{free.getsockname()[1]}"
+service = _jax.start_coordinator(address, 1, 60)
+_backend._JOIN_SECONDS = 20
+_backend.choose("cpu")
+_backend.open_device("cpu", "127.0.0.1", address, 0, 1)
+os._exit(0)
+"""
+
+
+def test_a_proxy_in_the_environment_does_not_hang_the_gang():
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env["http_proxy"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        done = subprocess.run([sys.executable, "-c", JOIN], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
