@@ -31,9 +31,8 @@ SETTLE_SECONDS = 6.0  # for the standby processes' imports
 
 class Loop:
     def __init__(self, folder: str, recover: bool, resume: bool = False) -> None:
-        self.cluster = xo.Cluster(
-            devices=2, platform="cpu", recover=recover, cache_dir=f"{folder}/cache"
-        )
+        options: dict[str, Any] = {"cache_dir": f"{folder}/cache", "cpus_per_worker": 0}
+        self.cluster = xo.Cluster(devices=2, platform="cpu", recover=recover, **options)
         mesh = self.cluster.mesh({"data": 2})
         self.state = mesh.load(f"{folder}/saved") if resume else mesh.put(STEP.state, STEP.spec)
         self._step = mesh.jit(STEP.fn, **STEP.options)
