@@ -8,6 +8,7 @@ import cloudpickle
 import jax
 import numpy as np
 
+from xla_orch import _jax
 from xla_orch.actors._device import users_view
 from xla_orch.actors._state import Instruction, State
 from xla_orch.frontends import _lower, _pickling
@@ -20,6 +21,17 @@ class Functions:
     def __init__(self, state: State, platform: str) -> None:
         self._state = state
         self._platform = platform
+        self._lent: dict[int, jax.Array] = {}  # to the function that is running
+        self._settings = _jax.settings()
+        self._nothing = jax.jit(lambda: 0)
+        self._settle()  # which compiles that, before compiles are counted
+
+    def _settle(self) -> None:
+        """Waits for what a function left running, which may be a collective that lacks a peer."""
+        jax.effects_barrier()
+        if self._state.watcher:
+            with _jax.applied(self._settings):
+                self._nothing().block_until_ready()  # a device runs programs in order
 
     def run(self, instruction: Instruction) -> None:
         _, seq, _, mesh, parcel = instruction
@@ -31,18 +43,22 @@ class Functions:
                 what = f"function {name!r}"
                 with state.timings.span(name, "run"):
                     result = fn(*args, **kwargs)
-                    jax.effects_barrier()
+                    self._settle()
                 what = f"pickling the result of {what}"
-                value = _pickling.pack(result)
+                spent = [array_id for array_id, array in self._lent.items() if array.is_deleted()]
+                value = _pickling.pack((result, spent))
         except BaseException as error:
             self._failed(instruction, mesh, what, error)
             return
+        finally:
+            self._lent = {}
         sys.stdout.flush()
         state.reply(seq, value)
 
     def _resolve(self, reference: tuple[int, ArraySpec]) -> jax.Array:
         array_id, array = reference
-        return users_view(self._state.lookup([array_id])[0], array)
+        stored = self._lent[array_id] = self._state.lookup([array_id])[0]
+        return users_view(stored, array)
 
     def make(self, instruction: Instruction) -> None:
         _, seq, _, mesh, arrays, parcel = instruction
@@ -55,6 +71,7 @@ class Functions:
                     made = fn(path, shard_index(array, mesh, mesh.ranks.index(state.rank)))
                     put = state.device.putter(array, mesh)
                     state.arrays[array_id] = put(_shard_bytes(made, array, mesh))
+                self._settle()
         except BaseException as error:
             self._failed(instruction, mesh, what, error)
             return
@@ -82,7 +99,7 @@ class Functions:
             with _pickling.unpacked(parcel) as (fn, options, args, kwargs):
                 traced = _lower.trace(_lower.jit_on(mesh, fn, options), mesh, args, kwargs)
                 lowering = _lower.lower(traced, mesh, self._platform)
-                tree = lowering.out_tree
+                tree, fingerprint = lowering.out_tree, _jax.fingerprint(traced)
                 outputs = _pickling.pack(tree.unflatten(range(tree.num_leaves)))
         except BaseException as error:
             fault = state.fault(instruction, "tracing", error)
@@ -91,7 +108,7 @@ class Functions:
             state.reply(seq, fault)
             return
         state.objects[seq] = lowering
-        state.reply(seq, (lowering.program, outputs))
+        state.reply(seq, (lowering.program, outputs, fingerprint))
 
 
 def _shard_bytes(made: Any, array: ArraySpec, mesh: MeshSpec) -> memoryview:

@@ -129,7 +129,9 @@ class Interpreter:
         stack = "".join(traceback.format_stack(frame)) if frame else ""
         idle = Health(last, taken, None, 0, time.process_time(), stack)
         if current is None:
-            return idle._replace(made=0 if state.halted else max([last, *state.arrays]))
+            return idle._replace(
+                made=0 if state.halted else max([last, *state.arrays, *state.objects])
+            )
         (op, seq, site, *fields), since = current
         busy = idle._replace(seq=seq, made=seq, site=site, seconds=time.perf_counter() - since)
         if op == ops.EXECUTE and (program := state.objects.get(fields[0])):

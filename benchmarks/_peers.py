@@ -57,15 +57,16 @@ class Peer:
             for _ in range(steps):
                 batch = jax.make_array_from_process_local_data(self.rows, self.batch)
                 state, loss = fn(state, batch)
+                loss = loss.addressable_data(0)
                 loss.copy_to_host_async()
                 if earlier is not None:
-                    float(earlier)
+                    np.asarray(earlier)
                 earlier = loss
-            float(loss)
+            np.asarray(loss)
         self.state = jax.block_until_ready(state)
         return time.perf_counter() - start
 
-    def step(self, batch: np.ndarray | None = None) -> float | None:
+    def step(self, batch: np.ndarray | None = None) -> np.ndarray | None:
         """One Ray call for each step, with the state kept here."""
         if batch is None:
             self.state = self.fn(self.state)
@@ -73,7 +74,7 @@ class Peer:
         self.state, loss = self.fn(
             self.state, jax.make_array_from_process_local_data(self.rows, batch)
         )
-        return float(loss)
+        return np.asarray(loss.addressable_data(0))
 
     def step_and_fetch(self) -> np.ndarray:
         self.state = self.fn(self.state)

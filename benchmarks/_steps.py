@@ -27,7 +27,7 @@ class Step:
             return {"in_shardings": (self.spec,), "out_shardings": self.spec, "donate_argnums": 0}
         return {
             "in_shardings": (self.spec, P("data")),
-            "out_shardings": (self.spec, P()),
+            "out_shardings": (self.spec, self.spec),
             "donate_argnums": 0,
         }
 
@@ -64,6 +64,14 @@ def train(width: int, rows: int) -> Step:
     return Step(step, weights, P(), rng.normal(0, 0.5, (rows, width)).astype(np.float32))
 
 
+def ensemble(width: int, rows: int) -> Step:
+    """An MLP of its own on each worker. No collective then hides what the driver costs."""
+    one = train(width, rows)
+    assert one.batch is not None
+    weights, batch = [np.stack([w] * WORKERS) for w in one.state], np.stack([one.batch] * WORKERS)
+    return Step(jax.vmap(one.fn), weights, P("data"), batch)
+
+
 def make(case: tuple[Any, ...]) -> Step:
     kind, *sizes = case
-    return {"add": add, "chain": chain, "train": train}[kind](*sizes)  # type: ignore[operator]
+    return {"add": add, "chain": chain, "train": train, "ensemble": ensemble}[kind](*sizes)

@@ -32,9 +32,10 @@ OURS, PLAIN, RAY, OBJECTS, MONARCH = (
 
 # The step, whether each is followed by a blocking fetch, and the peers.
 CASES: dict[str, tuple[tuple[Any, ...], bool, list[str]]] = {
-    "train-10ms": (("train", 384, 128), False, [PLAIN, RAY]),
-    "train-1ms": (("train", 32, 32), False, [PLAIN, RAY]),
-    "chain-250us": (("chain", 60), False, [PLAIN, RAY]),
+    "train-10ms": (("train", 448, 128), False, [PLAIN, RAY]),
+    "train-small": (("train", 32, 32), False, [PLAIN, RAY]),
+    "train-1ms": (("ensemble", 128, 96), False, [PLAIN, RAY]),
+    "chain-250us": (("chain", 90), False, [PLAIN, RAY]),
     "one-array": (("add", 1), False, [PLAIN, RAY, MONARCH]),
     "blocking": (("add", 1), True, [RAY, MONARCH]),
     "1000-arrays": (("add", 1000), False, [PLAIN, RAY, OBJECTS]),
@@ -53,7 +54,7 @@ def ours(mesh: xo.Mesh, step: _steps.Step, blocking: bool) -> Side:
                 state, loss = fn(state, step.batch)
                 losses.append(xo.get_async(loss))
             for loss in losses:
-                float(loss.result())
+                loss.result()
         elif blocking:
             for _ in range(steps):
                 state = fn(state)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api_util, compiler, config, core, distributed, sharding_impls, tree_util
+from jax._src import api_util, compiler, config, core, distributed, sharding_impls, tree_util, util
 from jax._src import xla_bridge as bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
@@ -108,15 +108,53 @@ def static_arguments(fn: Callable[..., Any], options: dict[str, Any]) -> tuple[A
     return api_util.resolve_argnums(fn, api_util.fun_signature(fn), *map(options.get, keys))[2:]
 
 
-def primitives(traced: jax.stages.Traced) -> set[str]:
-    names: set[str] = set()
-    seen, pending = set(), [getattr(traced.jaxpr, "jaxpr", traced.jaxpr)]
+def _jaxprs(traced: jax.stages.Traced) -> Iterator[Any]:
+    """Each jaxpr once, with its constants if it has any, in an order that the program decides."""
+    seen, pending = set(), [traced.jaxpr]
     while pending:
-        if id(jaxpr := pending.pop()) not in seen:
+        closed = pending.pop()
+        if id(jaxpr := getattr(closed, "jaxpr", closed)) not in seen:
             seen.add(id(jaxpr))
-            names.update(equation.primitive.name for equation in jaxpr.eqns)
-            pending.extend(core.subjaxprs(jaxpr))
-    return names
+            yield jaxpr, getattr(closed, "consts", ())
+            for equation in jaxpr.eqns:
+                values = (equation.params[name] for name in sorted(equation.params))
+                pending += [v for v in jax.tree.leaves(list(values)) if hasattr(v, "eqns")]
+
+
+def primitives(traced: jax.stages.Traced) -> set[str]:
+    return {equation.primitive.name for jaxpr, _ in _jaxprs(traced) for equation in jaxpr.eqns}
+
+
+def fingerprint(traced: jax.stages.Traced) -> str:
+    """A hash of a trace's operations and numbers, which is the same with and without devices."""
+    parts = set()  # as a set, since whether two equal calls share a jaxpr depends on JAX's caches
+    for jaxpr, constants in _jaxprs(traced):
+        digest = hashlib.sha256()
+        atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+        for value in (*constants, *(atom.val for atom in atoms if isinstance(atom, core.Literal))):
+            if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+                value = jax.random.key_data(value)
+            with contextlib.suppress(TypeError, RuntimeError):  # it is not an array on this host
+                digest.update(np.asarray(value).tobytes())
+        for equation in jaxpr.eqns:
+            plain = sorted((k, v) for k, v in equation.params.items() if type(v) in (int, float))
+            shapes = [getattr(result.aval, "shape", None) for result in equation.outvars]
+            digest.update(repr((equation.primitive.name, plain, shapes)).encode())
+        parts.add(digest.digest())
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
+
+
+class _Clearings:
+    """Counts the calls of `jax.clear_caches`."""
+
+    count = 0
+
+    def cache_clear(self) -> None:
+        self.count += 1
+
+
+clearings = _Clearings()
+util.register_cache(clearings, "xla_orch")
 
 
 def lower(traced: Any, mesh: Any, platform: str) -> tuple[jax.stages.Lowered, dict[str, Any]]:

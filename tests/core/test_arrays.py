@@ -195,3 +195,15 @@ def test_check_replicas_names_the_rank_that_diverged(cluster, mesh):
     with pytest.raises(xo.ProgramError) as raised:
         xo.check_replicas(mesh.make_array(X, P("data"), part))
     assert raised.value.ranks == [2, 3]  # one against one
+
+
+def test_a_floating_dtype_spares_the_counters_among_weights(mesh):
+    state = xo.get(mesh.put({"w": X, "step": 50001, "ids": np.array([257])}, dtype=jnp.bfloat16))
+    assert (state["w"].dtype, state["step"], state["ids"][0]) == (jnp.bfloat16, 50001, 257)
+    assert mesh.put([np.arange(2)], dtype=jnp.float32)[0].dtype == jnp.float32
+
+
+def test_an_array_that_a_function_donates_is_deleted(mesh):
+    x, y = mesh.jit(lambda: (jnp.ones(4), jnp.zeros(4)))()
+    mesh.run(lambda x, y: jax.jit(jnp.add, donate_argnums=0)(x, y).shape, x, y)
+    assert (x.is_deleted(), y.is_deleted()) == (True, False)

@@ -1,5 +1,6 @@
 """Workers that fail, die or hang. Each of these tests uses up a gang."""
 
+import concurrent.futures
 import os
 import signal
 import time
@@ -91,7 +92,7 @@ def test_a_failure_that_nobody_asked_about_surfaces_on_close(new_cluster):
     assert mesh.run(lambda: os.environ["FROM_SETUP"]) == ["yes", "yes"]
     handle = mesh.put(X)
     with pytest.raises(xo.ProgramError, match="rank one gives up"), cluster:
-        with_hook(mesh, fail_on_rank_one)(X, 1)
+        concurrent.futures.wait([xo.get_async(with_hook(mesh, fail_on_rank_one)(X, 1))])
     with pytest.raises(xo.Error):
         xo.get(handle)
 
@@ -193,7 +194,10 @@ def test_clusters_coexist_and_keep_their_arrays_apart(cluster, new_cluster):
     assert xo.get([a, b]) == xo.get_async([a, b]).result() == [1, 2]
     with pytest.raises(xo.ConfigError, match="another cluster"):
         ours.jit(jnp.sin)(b)
-    theirs.cluster.close()
+    xo.get(theirs.jit(jnp.sin)(b))
+    with_hook(theirs, lambda rank, flag: 1 / 0)(X, 0)
+    with pytest.raises(xo.ProgramError, match="ZeroDivisionError"):
+        theirs.cluster.close()
     assert float(a) == 1
     with pytest.raises(xo.Error, match="closed"):
         float(b)

@@ -19,6 +19,7 @@ from xla_orch.protocol import _wire
 
 pytestmark = pytest.mark.core
 ABSTRACT = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,))
+KEY = jax.random.key(0)
 VECTOR = jax.ShapeDtypeStruct((4,), jnp.float32)
 
 
@@ -57,6 +58,25 @@ def test_tracing_and_types():
 def test_primitives_are_found_inside_loops():
     traced = jax.jit(lambda x: jax.lax.map(jnp.sin, x)).trace(VECTOR)
     assert {"scan", "sin"} <= _jax.primitives(traced)
+
+
+def test_a_fingerprint_sees_numbers_inside_loops_and_no_devices():
+    def fingerprint(scale, table, mesh=None):
+        def fn(x):
+            noise = jax.random.normal(KEY, x.shape)
+            return jax.lax.map(
+                lambda row: jnp.where(row > 0, row * scale, table[0]), x + noise + table
+            )
+
+        with jax.set_mesh(mesh) if mesh else in_use(ABSTRACT):
+            return _jax.fingerprint(jax.jit(fn).trace(VECTOR))
+
+    real, table = jax.sharding.Mesh(jax.devices()[:2], ("x",)), np.arange(4.0)
+    assert fingerprint(2, table) == fingerprint(2, table, real) != fingerprint(3, table)
+    assert fingerprint(2, table) != fingerprint(2, table * 2)
+    before = _jax.clearings.count
+    jax.clear_caches()
+    assert _jax.clearings.count == before + 1
 
 
 def test_lowering_covers_the_mesh_and_keeps_constants():

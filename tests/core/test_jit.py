@@ -307,3 +307,35 @@ def test_a_host_argument_is_captured_at_the_call(mesh):
             buffer[:] = value
             sums.append(fn(buffer, buffer))
         assert xo.get(sums) == [(value * size,) * 2 for value in range(6)]
+
+
+def test_the_workers_may_not_quietly_trace_another_program(mesh, monkeypatch):
+    def fn(x):
+        scaled = jax.lax.map(lambda row: row * getattr(np, "scale_for_a_test", 1), x)
+        return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), scaled)
+
+    monkeypatch.setattr(np, "scale_for_a_test", 3, raising=False)
+    with pytest.raises(xo.ConfigError, match="another program than in the driver"):
+        mesh.jit(fn)(X)
+
+
+def test_jax_clear_caches_has_it_trace_again(mesh):
+    scale = [2]
+    fn = mesh.jit(lambda x: x * scale[0])
+    assert int(fn(1)) == 2
+    scale[0] = 3
+    jax.clear_caches()
+    assert int(fn(1)) == 3
+
+
+def test_an_array_like_without_a_dtype_is_typed_by_its_values(mesh):
+    @dataclasses.dataclass
+    class Frame:
+        values: list
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(self.values)
+
+    same = mesh.jit(lambda x: x)
+    for values in ([1, 2], [0.5, 2.5], [0.5, 2.5, 1]):
+        assert same(Frame(values)).tolist() == values

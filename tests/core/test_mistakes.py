@@ -122,6 +122,7 @@ def test_a_program_on_one_device_fails_alone(cluster, mesh, platform):
     with pytest.raises(xo.ProgramError, match=r"(?s)refused.*bad = lone\.jit") as raised:
         xo.get(good)  # the next wait, whatever it is for
     assert raised.value.ranks == [1]
+    assert worse.is_ready()
     assert xo.get(double(good)) == 2
     with pytest.raises(xo.ProgramError, match="refused"):
         xo.get(worse)

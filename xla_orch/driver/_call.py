@@ -83,29 +83,31 @@ class Call:
                 for position, leaf, placed in self._on_host
             ]
         handles = leaves if self._all_on_device else [leaves[leaf] for leaf in self._on_device]
-        with stream.order:
-            ids = [handle._id for handle in handles]
-            if not all(ids) or (self._donated and len(set(ids)) < len(ids)):
-                self._check(leaves)
-            for leaf, dead in zip(self._donated, self._dead):  # noqa: B905
-                handle = leaves[leaf]
-                handle._id, handle._type = 0, dead
-            seq = stream.reserve(len(outputs))
-            if self._split:
-                head = (EXECUTE, seq, site, self._program_id, ids)
-                each = [
-                    (*head, [(p, data[i] if type(data) is list else data) for p, data in captured])
-                    for i in range(len(group.ranks))
-                ]
-                stream.send_each(group, each)
-            else:
-                stream.send(group, (EXECUTE, seq, site, self._program_id, ids, captured))
-        results = []
-        for made in outputs:  # as Array(seq, made), in half the time
-            handle = _blank(Array)
-            handle._id = seq = seq + 1
-            handle._type = made
-            results.append(handle)
+        seq, ids, results = 0, [], []
+        try:
+            with stream.order:
+                ids = [handle._id for handle in handles]
+                if not all(ids) or (self._donated and len(set(ids)) < len(ids)):
+                    self._check(leaves)
+                made_id = seq = stream.reserve(len(outputs))
+                for leaf, dead in zip(self._donated, self._dead):  # noqa: B905
+                    handle = leaves[leaf]
+                    handle._id, handle._type = 0, dead
+                instruction = (EXECUTE, seq, site, self._program_id, ids, captured)
+                if self._split:
+                    stream.send_each(group, _by_rank(instruction, len(group.ranks)))
+                else:
+                    stream.send(group, instruction)
+            for made in outputs:  # as Array(made_id, made), in half the time
+                handle = _blank(Array)
+                handle._id = made_id = made_id + 1
+                handle._type = made
+                results.append(handle)
+        except BaseException:
+            if seq:  # an interrupt has left arrays that no handle will free
+                group.freed += (i for i, h in zip(ids, handles, strict=True) if not h._id)
+                group.freed += range(seq + 1, seq + 1 + len(outputs))
+            raise
         if self._checks != (False, False):
             self._check_values(results)
         return self._unflatten(results)
@@ -127,6 +129,17 @@ class Call:
         for kind in self._mesh.run(_first_invalid, inexact, *self._checks):
             if kind:
                 raise FloatingPointError(f"invalid value ({kind}) encountered in jit({self._name})")
+
+
+def _by_rank(instruction: tuple[Any, ...], ranks: int) -> list[tuple[Any, ...]]:
+    head, captured = instruction[:-1], instruction[-1]
+    return [
+        (
+            *head,
+            [(position, data[i] if type(data) is list else data) for position, data in captured],
+        )
+        for i in range(ranks)
+    ]
 
 
 def _first_invalid(arrays: list[jax.Array], nans: bool, infs: bool) -> str | None:

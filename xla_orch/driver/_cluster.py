@@ -205,6 +205,8 @@ class Cluster:
                 if timeout != 0:
                     _save.finish_saves(self._stream)
                     self._finish(timeout)
+                    if self._stream.unread and not self._stream.reported:
+                        raise next(iter(self._stream.unread.values()))
             finally:
                 self._failure = self._stream.inbox.failure
                 self._closed = True

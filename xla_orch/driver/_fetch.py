@@ -1,14 +1,16 @@
 """Brings arrays to the driver: one message to each worker and one reply, however many they are."""
 
+import copy
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
+from xla_orch._errors import Error
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._inbox import Request
 from xla_orch.driver._leaves import check_live, leaf_namer
@@ -134,12 +136,40 @@ def block_until_ready(tree: Any, timeout: float | None = None) -> Any:
     return tree
 
 
+class _Result(Future[Any]):
+    """A future whose failure counts as reported only once somebody looks."""
+
+    _on_read: Callable[[], Any] | None = None
+
+    def collect(self, part: _Part, values: list[Any]) -> None:
+        stream = part.stream
+        if failure := part.request.failure:
+            self._on_read = lambda: setattr(stream, "reported", True)
+            raise copy.copy(failure)
+        try:
+            part.collect(values)
+        except Error as error:
+            stream.unread[text := str(error)] = error
+            self._on_read = lambda: stream.unread.pop(text, None)
+            raise
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if self._on_read:
+            self._on_read()
+        return error
+
+
 def get_async(tree: Any) -> Future[Any]:
     """As `get`, without waiting. The arrays may be donated or dropped at once."""
     leaves, structure = _flatten(tree)
     parts = _parts(leaves)
     values = [None if type(leaf) is Array else leaf for leaf in leaves]
-    future: Future[Any] = Future()
+    future = _Result()
     lock, waiting = threading.Lock(), [len(parts)]
 
     def arrived(_: Request | None) -> None:
@@ -149,7 +179,7 @@ def get_async(tree: Any) -> Future[Any]:
                 return
         try:
             for part in parts:
-                part.collect(values)
+                future.collect(part, values)
             result = structure.unflatten(values)
         except Exception as error:
             future.set_exception(error)

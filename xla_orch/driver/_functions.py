@@ -48,7 +48,12 @@ def run(mesh: "Mesh", fn: Callable[..., Any], args: Any, kwargs: Any) -> list[An
             check_on(mesh, handle, name)
         request = _submit(mesh, RUN, (mesh._spec, parcel), 0)
     replies = mesh._stream.results(request)
-    return [_pickling.unpack(replies[rank]) for rank in sorted(replies)]
+    answers = [_pickling.unpack(replies[rank]) for rank in sorted(replies)]
+    spent = {array_id for _, deleted in answers for array_id in deleted}
+    for handle in handles:
+        if handle._id in spent:  # the function donated it to a program of its own
+            handle.delete()
+    return [result for result, _ in answers]
 
 
 def make(
@@ -83,7 +88,14 @@ def _submit(mesh: "Mesh", op: str, fields: tuple[Any, ...], outputs: int) -> Req
 
 def _resume(mesh: "Mesh", request: Request) -> None:
     stream, blame = mesh._stream, mesh._stream.blame
-    if not stream.inbox.wait(request.is_done, _GRACE):
+    arrived = False  # a rank that is still busy with earlier work gets its time once it is here
+    while not stream.inbox.wait(request.is_done, _GRACE) and not arrived:
+        late = [rank for rank in mesh.ranks if rank not in request.replies]
+        found = mesh.cluster._health(late, _GRACE).values()
+        arrived = all(health is None or health.seq >= request.seq for health in found)
+        if arrived and all(health is None or health.seconds >= _GRACE / 2 for health in found):
+            break
+    if not request.done:
         if blame.rescued:  # the next gang runs the function again
             return
         outcome = (
@@ -109,6 +121,7 @@ class Trace:
             raise _tracing_error(mesh, faults)
         self.programs: dict[int, Program] = {r: reply[0] for r, reply in request.replies.items()}
         self.outputs = _pickling.unpack(request.replies[mesh.ranks[0]][1])
+        self.fingerprints = {rank: reply[2] for rank, reply in request.replies.items()}
         first = self.programs[mesh.ranks[0]]
         for rank, program in self.programs.items():
             if (program.inputs, program.outputs, program.kept, program.donated) != (

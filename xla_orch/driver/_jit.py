@@ -9,7 +9,7 @@ import jax
 
 from xla_orch import _jax
 from xla_orch._errors import ConfigError
-from xla_orch._jax import debug_infs, debug_nans, trace_context
+from xla_orch._jax import clearings, debug_infs, debug_nans, trace_context
 from xla_orch.driver._array import Array
 from xla_orch.driver._call import Call
 from xla_orch.driver._leaves import host_signature
@@ -51,7 +51,8 @@ class Jitted:
             dynamic, statics, typed = (args, kwargs), (), ()
         leaves, tree = _flatten(dynamic)
         signature = [x._type if type(x) is Array else host_signature(x) for x in leaves]
-        key = (signature, tree, typed, trace_context(), debug_nans.value, debug_infs.value)
+        settings = trace_context(), debug_nans.value, debug_infs.value, clearings.count
+        key = (signature, tree, typed, settings)
         # Most calls are like the last one, and to compare keys costs a fraction of hashing one.
         last_key, call = self._last
         try:

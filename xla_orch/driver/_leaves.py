@@ -9,7 +9,7 @@ import numpy as np
 from xla_orch._errors import ConfigError
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._lending import WORTH_LENDING
-from xla_orch.frontends._host import SCALARS, stored
+from xla_orch.frontends._host import SCALARS, as_numpy, stored
 from xla_orch.protocol._wire import array_blob
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ def host_signature(value: Any) -> Any:
         return value.shape, value.dtype
     if kind in SCALARS:
         return kind
+    if hasattr(value, "__array__") and not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        value = as_numpy(value)  # such as a data frame
     shape = getattr(value, "shape", None)
     return kind, shape and tuple(shape), getattr(value, "dtype", None), _is_weak(value)
 

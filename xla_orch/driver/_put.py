@@ -1,5 +1,6 @@
 """`mesh.put`: copies values onto a mesh, from the host or from any mesh of the cluster."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +31,7 @@ def put(mesh: "Mesh", tree: Any, specs: Any, dtype: Any, donate: bool, options: 
     leaves, structure = jax.tree.flatten(tree)
     name = leaf_namer(tree, "tree")
     _check(mesh, leaves, name, options)
-    wanted = zip(
-        leaves, per_leaf(specs, tree, "specs"), per_leaf(dtype, tree, "dtype"), strict=True
-    )
+    wanted = zip(leaves, per_leaf(specs, tree, "specs"), _casts(dtype, tree), strict=True)
     # To work out a type costs more than to move a small leaf.
     known, wide, types = mesh.cluster._transfers.types, jax.enable_x64.value, []
     if len(known) > _KNOWN_TYPES:
@@ -51,6 +50,29 @@ def put(mesh: "Mesh", tree: Any, specs: Any, dtype: Any, donate: bool, options: 
             made = known[key] = _moved_type(mesh, leaf._type.array, spec, cast, name(position))
         types.append(made)
     return jax.tree.unflatten(structure, _copy(mesh, leaves, types, name, donate, options))
+
+
+def _casts(dtype: Any, tree: Any) -> list[Any]:
+    """Each leaf's dtype. A floating one for floats and integers together spares the integers."""
+    casts = per_leaf(dtype, tree, "dtype")
+    if dtype is None:
+        return casts
+    entries, prefix = jax.tree.flatten(dtype, is_leaf=lambda entry: entry is None)
+    owners = per_leaf(jax.tree.unflatten(prefix, range(len(entries))), tree, "dtype")
+    floating = [_is_floating(getattr(leaf, "dtype", type(leaf))) for leaf in jax.tree.leaves(tree)]
+    mixed = {owner for owner, is_float in zip(owners, floating, strict=True) if is_float}
+    return [
+        None if not is_float and owner in mixed and _is_floating(cast) else cast
+        for cast, owner, is_float in zip(casts, owners, floating, strict=True)
+    ]
+
+
+@functools.lru_cache(256)
+def _is_floating(dtype: Any) -> bool:
+    try:
+        return dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact)
+    except TypeError:
+        return getattr(dtype, "is_floating_point", False)  # PyTorch's
 
 
 def put_pages(

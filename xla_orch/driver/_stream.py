@@ -43,6 +43,7 @@ class Stream:
         self.inbox = Inbox(self.routes, self.blame, on_failure)
         self.order = self.outbox.order
         self.reported = False  # whether the user has been given the gang's failure
+        self.unread: dict[str, Error] = {}  # failures that only futures hold, by their text
         self.journal: Journal | None = None  # of a cluster that recovers
         self._next = 1
         self._groups: dict[tuple[int, ...], Group] = {}
@@ -210,7 +211,9 @@ class Stream:
                 del unreported[: len(earlier)]
                 faults += earlier
         if faults:
-            raise self.blame.error(faults)
+            error = self.blame.error(faults)
+            self.unread.pop(str(error), None)
+            raise error
         return request.replies
 
     def unasked(self) -> Error:

@@ -46,8 +46,9 @@ class Tracer:
         args, kwargs = with_statics(tree.unflatten(map(_lower.Argument, arrays)), statics)
         settings = _jax.settings()
         try:
-            here = None if self._where == "worker" else self._in_driver(args, kwargs)
-            source = here or self._on_workers(args, kwargs)
+            traced = None if self._where == "worker" else self._trace_in_driver(args, kwargs)
+            here = None if traced is None else self._lower_in_driver(traced)
+            source = here or self._on_workers(args, kwargs, traced)
         except ValueError:
             self._name_misfit(tree, arrays, names)
             raise
@@ -58,7 +59,7 @@ class Tracer:
             if not (unknown and here and self._where == "auto"):
                 raise error
             with _jax.applied(settings):
-                return self._on_workers(args, kwargs)
+                return self._on_workers(args, kwargs, traced)
 
         lowered = Lowered(self._mesh, tree, list(zip(names, arrays, strict=True)), source, retrace)
         # JAX leaves out this check for an abstract mesh. A layout may be left to the compiler.
@@ -68,11 +69,11 @@ class Tracer:
                 check_placement(self._mesh, arrays[leaf], wanted, names[leaf])
         return lowered
 
-    def _in_driver(self, args: Any, kwargs: Any) -> Source | None:
+    def _trace_in_driver(self, args: Any, kwargs: Any) -> Any:
         """None for a function that only the workers can trace."""
         mesh, auto = self._mesh, self._where == "auto"
         try:
-            traced = _lower.trace(self.jitted, mesh.abstract, args, kwargs)
+            return _lower.trace(self.jitted, mesh.abstract, args, kwargs)
         except Exception as error:
             if isinstance(error, TypeError) and re.search(
                 r"xla_orch\.Array|xo\.Array\(", str(error)
@@ -82,6 +83,10 @@ class Tracer:
             if auto and mesh._target.platform == "gpu" and "cudnn" in str(error).lower():
                 return None
             raise
+
+    def _lower_in_driver(self, traced: Any) -> Source | None:
+        """None for a function that only the workers can lower."""
+        mesh, auto = self._mesh, self._where == "auto"
         if auto and "ffi_call" in _jax.primitives(traced):
             return None
         try:
@@ -111,8 +116,17 @@ class Tracer:
             if isinstance(spec, (PartitionSpec, NamedSharding)):
                 placed(array, spec, self._mesh, name)
 
-    def _on_workers(self, args: Any, kwargs: Any) -> Source:
+    def _on_workers(self, args: Any, kwargs: Any, ours: Any) -> Source:
         trace = self._mesh._trace(self.name, (self._fn, self._options, args, kwargs))
+        # The user did not ask for this, and a worker's modules lack what the driver did to its own.
+        found = {*trace.fingerprints.values(), *([] if ours is None else [_jax.fingerprint(ours)])}
+        if self._where == "auto" and len(found) > 1:
+            raise ConfigError(
+                f"{self.name} has to be traced on the workers, where it gives another program than "
+                "in the driver. It may read a module's variable that the driver has changed, draw "
+                "random numbers in Python, or ask for its devices. Pass such values as arguments, "
+                'or accept what the workers see with trace="worker".'
+            )
         return Source(trace.programs, jax.tree.structure(trace.outputs), trace.id, trace)
 
     def _type(self, leaf: Any, name: str, abstract: bool) -> ArraySpec:
