@@ -75,6 +75,28 @@ def test_resnet_does_so_through_its_pytorch_trainer(run):
     assert resumed["result"]["accuracy"] == whole["result"]["accuracy"]
 
 
+def test_a_resnets_state_dict_goes_through_a_checkpoint_too(cluster, tmp_path):
+    pytest.importorskip("torch_xla")
+    import torch
+
+    from xla_orch.pytorch import Trainer
+    from xla_orch.workloads.resnet._model import ResNet
+
+    mesh, trainers = cluster.mesh({"data": 4}), []
+    for steps in (2, 0):
+        module = ResNet(10, 4, (1, 8, 8), 10)
+        optimizer = torch.optim.AdamW(module.parameters(), lr=0.1 + steps)
+        for _ in range(steps):
+            module(torch.rand(4, 1, 8, 8)).sum().backward()
+            optimizer.step()
+        trainers.append(Trainer(module, optimizer, lambda m, x: m(x).sum(), mesh))
+    xo.save(tmp_path / "saved", trainers[0].state_dict())
+    trainers[1].load_state_dict(mesh.load(tmp_path / "saved"))
+    saved, loaded = (trainer.state_dict() for trainer in trainers)
+    assert loaded["optimizer"].pop("param_groups") == saved["optimizer"].pop("param_groups")
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
 @pytest.fixture
 def counting(tmp_path):
     source = """

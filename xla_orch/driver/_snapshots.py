@@ -17,7 +17,7 @@ from xla_orch.protocol._snapshots import SNAPSHOT, Holders
 _log = logging.getLogger("xla_orch")
 
 _SHARE = 0.01  # of the workers' time, by default
-_LEAST_SECONDS = 1.0
+_LEAST_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
 _MOST_FAILURES = 8  # in a row, while the user waits for a snapshot
 
