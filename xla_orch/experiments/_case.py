@@ -119,7 +119,8 @@ class CaseRun:
         returned = to_json(self._case.entry.function(run))
         self._metrics.wait()
         # A failure that the entry never asked about is this case's, not the next one's.
-        xo.block_until_ready(everyone.put(0))
+        if cluster.runtime == "jax":  # under torch_xla there are no arrays, and every call waits
+            xo.block_until_ready(everyone.put(0))
         if profiler:
             profiler.finish()
         return returned
