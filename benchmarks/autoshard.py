@@ -189,19 +189,20 @@ def under_a_limit(cluster: xo.Cluster) -> None:
 
 def seven_billion() -> None:
     config = Path(__file__).parent.parent / "configs" / "gpt-7b.yaml"
+    command = [sys.executable, "-m", "xla_orch", "plan", str(config), "--json"]
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "xla_orch", "plan", str(config), "--json"]
         for run in ("first", "second"):
             start = time.perf_counter()
-            output = subprocess.check_output([*command, f"cluster.cache_dir={cache}"])
-            print(f"7b: the {run} run took {time.perf_counter() - start:.0f} s", flush=True)
-    report, peak = json.loads(output), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    chosen = report["candidates"][0]
-    print(
-        f"  Planning took at most {peak * 1024 / 1e9:.1f} GB. It chose {chosen['strategy']} on "
-        f"{chosen['mesh']}, which needs {chosen['memory'] / 2**30:.1f} GiB of "
-        f"{report['memory_limit'] / 2**30:.1f} by the TPU compiler's count."
-    )
+            report = json.loads(subprocess.check_output([*command, f"cluster.cache_dir={cache}"]))
+            seconds, chosen = time.perf_counter() - start, report["candidates"][0]
+            peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+            print(
+                f"7b: the {run} run took {seconds:.0f} s and at most {peak / 1e9:.1f} GB. It chose "
+                f"{chosen['strategy']} on {chosen['mesh']}, which needs "
+                f"{chosen['memory'] / 2**30:.1f} GiB of {report['memory_limit'] / 2**30:.1f} by "
+                "the TPU compiler's count.",
+                flush=True,
+            )
 
 
 def main() -> None:

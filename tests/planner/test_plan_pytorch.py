@@ -56,6 +56,6 @@ def test_a_resident_module_is_planned_within_a_limit(cluster):
     mesh, x = cluster.mesh({"x": 4}), torch.randn(2, 256)
     resident = pytorch.jit(module, mesh, shardings="auto", planner={"memory_limit": "2MiB"})
     np.testing.assert_allclose(xo.get(resident(x)), module(x).detach(), atol=1e-5)
-    assert resident.state["2.weight"].spec == P(None, "x")
+    assert all("x" in resident.state[name].spec for name in ("0.weight", "2.weight"))
     with pytest.raises(xo.ConfigError, match='needs shardings="auto"'):
         pytorch.jit(module, mesh, planner={"memory_limit": "2MiB"})

@@ -112,6 +112,23 @@ def test_a_fully_sharded_plan_moves_weights_and_not_activations(line):
     assert plan.bytes_communicated == pytest.approx(2 * 3 * 3 / 4 * 512 * 512 * 4, rel=0.02)
 
 
+def test_a_batch_that_is_cut_into_microbatches_is_still_split(line):
+    def gradients(weights, x):
+        def add(total, part):
+            return jax.tree.map(jnp.add, total, jax.grad(mlp_loss)(weights, part)), None
+
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), x.reshape(2, -1, 8))[0]
+
+    weights, x = [f32(8, 255), f32(255, 255)], f32(65536, 8)
+    step = line.jit(gradients, in_shardings="auto")
+    assert step.eval_shape(weights, x)[1].shape == (255, 255)
+    assert line.cluster.stats().compiles == 0
+    plan = step.plan(weights, x)
+    assert plan.strategy == "data parallel over x"
+    whole = line.jit(gradients, in_shardings=P())
+    assert plan.memory < needed(whole, weights, x) / 3
+
+
 def test_two_axes_mix_data_and_tensor_parallelism(local):
     plan = auto(local.mesh({"a": 2, "b": 2})).plan(*mlp_like(2048, 64, 2 * 4099, 64))
     assert plan.strategy == "data parallel over a, tensor parallel over b"

@@ -112,6 +112,12 @@ class AutoJitted(Jitted):
         leaves, tree = jax.tree.flatten(dynamic)
         return self._tracer.decision(tree, leaves, statics).plan
 
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the results. Nothing is planned or compiled."""
+        dynamic, statics = self._split(args, kwargs)
+        leaves, tree = jax.tree.flatten(dynamic)
+        return Subject(self._tracer.request, self._mesh, tree, leaves, statics).lower().out_info
+
     def clear_cache(self) -> None:
         super().clear_cache()
         self._tracer.decisions.clear()

@@ -68,6 +68,7 @@ class Graph:
     annotated: list[tuple[Value, Annotation, int]] = dataclasses.field(default_factory=list)
     # What divides all of a strand's dimensions.
     divisors: dict[int, int] = dataclasses.field(default_factory=dict)
+    microbatched: bool = False  # if so, XLA would not carry the batch's sharding into the loop
 
 
 def read_graph(program: Program) -> Graph:
@@ -97,6 +98,7 @@ class _Reader:
                 value.strands[dim] = NO_STRAND
         graph.outputs = self._block(main, arguments, {}, 1)[program.tokens :]
         self._keep(graph.outputs)
+        self._follow_microbatches()
         for value in graph.values:
             value.strands = [s if s == NO_STRAND else self._root(s) for s in value.strands]
             for strand, size in zip(value.strands, value.shape, strict=True):
@@ -105,6 +107,19 @@ class _Reader:
         for operation in graph.operations:
             operation.tolls = [(self._root(s), kind, value) for s, kind, value in operation.tolls]
         return graph
+
+    def _follow_microbatches(self) -> None:
+        """An input's rows that a loop takes a part at a time belong with the rows of one part."""
+        graph = self._graph
+        tolls = (toll for operation in graph.operations for toll in operation.tolls)
+        scanned = {self._root(strand) for strand, kind, _ in tolls if kind == Kind.INDEXED}
+        inputs = set(graph.inputs)
+        for operation in graph.operations:
+            if operation.view and (whole := operation.operands[0]) in inputs:
+                parts = operation.results[0]
+                cut = len(parts.shape) > 1 and whole.shape[:1] == (math.prod(parts.shape[:2]),)
+                if cut and min(parts.shape[:2]) > 1 and self._root(parts.strands[0]) in scanned:
+                    whole.strands[0], graph.microbatched = parts.strands[1], True
 
     def _block(self, block: Any, arguments: Sequence[Value], scope: Any, trips: int) -> list[Value]:
         scope.update(zip(block.arguments, arguments, strict=True))
