@@ -17,6 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
 from xla_orch.driver import _launch
+from xla_orch.driver._inbox import Request
+from xla_orch.protocol._instructions import FETCH
 
 pytestmark = pytest.mark.core
 
@@ -193,6 +195,17 @@ def test_a_function_is_run_again_only_if_it_was_cut_short(mesh, tmp_path):
     mesh.run(note, "answered")
     assert mesh.run(die_once) == [0, 1]
     assert [(tmp_path / name).read_text() for name in ("answered", "cut short")] == ["xx", "xx"]
+
+
+def test_a_request_that_was_interrupted_before_it_left_holds_up_no_snapshot(cluster):
+    def interrupt(rank):
+        raise KeyboardInterrupt
+
+    stream, request = cluster._stream, Request(2)
+    with pytest.raises(KeyboardInterrupt):
+        stream.submit(cluster._everyone, FETCH, interrupt, request=request)
+    assert request.seq not in stream.inbox.pending
+    snapshot(cluster)
 
 
 def test_the_log_stays_within_its_size_and_a_lost_keeper_is_replaced(cluster, mesh):

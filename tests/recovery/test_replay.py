@@ -89,6 +89,8 @@ def test_a_replay_knows_where_it_died_again():
     marks = [request for request in replay.requests.values() if request is not replay.caught_up]
     driver.pending[marks[-1].seq] = marks[-1]  # all the others were answered
     assert [replay.stuck_at(lost)[2][1] for lost in ([0], [1])] == [2, 3]
+    replay.drop_passed()
+    assert [entry[2][1] for entry, _ in replay._trials] == [2, 3]
 
 
 def test_a_keeper_holds_the_last_complete_snapshot_until_a_later_one_is():

@@ -124,6 +124,8 @@ class Recovery:
                     continue
                 if self._replay is None or self._replay.caught_up.done:
                     self._standby.prepare()  # not before: its imports would slow the replay
+                if self._replay is not None:
+                    self._replay.drop_passed()
                 self._snapshots.tick()
                 self._wake.wait(_TICK_AWAITED if self._snapshots.awaited else _TICK)
                 self._wake.clear()

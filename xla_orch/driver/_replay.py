@@ -80,6 +80,10 @@ class Replay:
                 return entry
         return None
 
+    def drop_passed(self) -> None:
+        """Lets go of the host arguments and results of what the new gang got past."""
+        self._trials = [trial for trial in self._trials if trial[1].seq in self._pending]
+
     def _restore(self, rank: int, base: Base) -> None:
         journal = self._journal
         compiles = sum(

@@ -170,6 +170,10 @@ class Stream:
             except Exception:  # it could not be encoded, so nothing left
                 self.inbox.forget(seq)
                 raise
+            except BaseException:  # snapshots would wait for ever for a request that never left
+                if self.journal is not None and not self.journal.ends_with(seq):
+                    self.inbox.forget(seq)
+                raise
         return seq
 
     def ask(self, group: Group, op: str, fields: Fields, *, outputs: int = 0) -> Request:
