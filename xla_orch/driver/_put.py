@@ -59,7 +59,8 @@ def _casts(dtype: Any, tree: Any) -> list[Any]:
         return casts
     entries, prefix = jax.tree.flatten(dtype, is_leaf=lambda entry: entry is None)
     owners = per_leaf(jax.tree.unflatten(prefix, range(len(entries))), tree, "dtype")
-    floating = [_is_floating(getattr(leaf, "dtype", type(leaf))) for leaf in jax.tree.leaves(tree)]
+    kinds: list[Any] = [getattr(leaf, "dtype", leaf.__class__) for leaf in jax.tree.leaves(tree)]
+    floating = list(map(_is_floating, kinds))
     mixed = {owner for owner, is_float in zip(owners, floating, strict=True) if is_float}
     return [
         None if not is_float and owner in mixed and _is_floating(cast) else cast
