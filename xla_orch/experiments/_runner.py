@@ -197,7 +197,8 @@ def _describe_failure(error: BaseException, interrupts: Interrupts) -> dict[str,
     if isinstance(error, Stopped | KeyboardInterrupt) or interrupts.stop_signal or by_ray:
         return {"status": "stopped", "error": f"Stopped by {interrupts.stop_signal or 'a signal'}."}
     details = traceback.TracebackException.from_exception(error)
-    details.stack[:] = [f for f in details.stack if not f.filename.startswith(_OWN_FILES)]
+    theirs = [frame for frame in details.stack if not frame.filename.startswith(_OWN_FILES)]
+    details.stack[:] = theirs or details.stack
     if isinstance(error, OutOfTime):
         stack = "".join(["It was here:\n", *details.stack.format()])
         return {"status": "timeout", "error": str(error), "traceback": stack}
