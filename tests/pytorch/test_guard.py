@@ -56,6 +56,7 @@ REFUSED = {
     "host random numbers": (lambda m, x: x + torch.rand(4, device="cpu"), "rand"),
     "random like a host tensor": (lambda m, x: x + torch.rand_like(HOST), "rand_like"),
     "write to the host": (lambda m, x: HOST.add_(x), "add_ writes"),
+    "result to the host": (lambda m, x: torch.add(x, x, out=HOST), "add writes"),
     "swallowed": (swallowed, r"item\(\)"),
     "reseeded": (reseeded, "manual_seed"),
 }
@@ -130,6 +131,18 @@ def test_state_in_a_plain_attribute():
     with pytest.warns(UserWarning, match="attribute calls"):
         run(count, module)
     assert module.calls == 0 and not module.hidden.is_xla
+
+
+def test_state_that_starts_as_a_flag_a_number_or_none():
+    module = nn.Linear(4, 4)
+    module.started, module.hidden, module.total = False, None, 0.0
+    with pytest.warns(UserWarning, match="attribute started"):
+        run(lambda m, x: setattr(m, "started", True), module)
+    with pytest.warns(UserWarning, match="attribute hidden"):
+        run(lambda m, x: setattr(m, "hidden", (x + 1, x * 2)), module)
+    with pytest.raises(xo.ConfigError, match="attribute total"):
+        run(lambda m, x: setattr(m, "total", m.total + x), module)
+    assert module.started is False and module.hidden is None and module.total == 0
 
 
 def test_a_tensor_kept_from_the_trace_raises():

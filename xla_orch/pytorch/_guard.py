@@ -102,7 +102,8 @@ class Guard(TorchFunctionMode):
         if lazy and name == "to":
             args, kwargs = _retarget(args, kwargs)
         if lazy and len(lazy) < len(tensors):
-            if _mutates(name) and isinstance(args[0], torch.Tensor) and not args[0].is_xla:
+            target = args[0] if args and _mutates(name) else kwargs.get("out")
+            if isinstance(target, torch.Tensor) and not target.is_xla:
                 self.refuse(
                     f"{name} writes a traced value into a tensor that is not part of the module, "
                     "so it would happen only once. Register that tensor with register_buffer."

@@ -16,7 +16,7 @@ def launch(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> list[Any]:
-    """Calls `fn(index, *args, **kwargs)` on every worker, and returns the results in mesh order.
+    """Calls `fn(index, *args, **kwargs)` on every worker, and returns the results by rank.
 
     The mesh must span a `Cluster(runtime="torch_xla")`. Tensors among the results are on the CPU.
     """

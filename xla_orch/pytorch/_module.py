@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from xla_orch._errors import ConfigError
 from xla_orch.pytorch import _graph, _trees
@@ -138,10 +139,20 @@ def _check_attributes(
             f"The module changes its attribute {_join(path, key)} when it runs, but Python runs "
             "only once, when the program is traced. Keep such state in a buffer (register_buffer)."
         )
-        if written or id(value) in guard.constants:
+        now, plain = new.get(key), type(value) in (bool, int, float) and key != "training"
+        if written or id(value) in guard.constants or (plain and isinstance(now, torch.Tensor)):
             raise ConfigError(message)
-        if type(value) in (int, float) and new.get(key) != value:
+        # Whether the module reads these again cannot be seen, so they are no error.
+        if (plain and now != value) or (value is None and _holds_data(guard, now)):
             warnings.warn(message, stacklevel=2)
+
+
+def _holds_data(guard: Guard, value: Any) -> bool:
+    """A cache of what follows from shapes alone does not count."""
+    return any(
+        isinstance(leaf, torch.Tensor) and leaf.is_xla and guard.varies(leaf)
+        for leaf in pytree.tree_leaves(value)
+    )
 
 
 def _gradients(result: Any, leaves: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
