@@ -145,6 +145,20 @@ def test_state_that_starts_as_a_flag_a_number_or_none():
     assert module.started is False and module.hidden is None and module.total == 0
 
 
+def test_state_in_an_empty_buffer_or_a_list_and_hooks_that_cannot_run():
+    module = nn.Linear(4, 4)
+    module.register_buffer("average", None)
+    module.history = []
+    with pytest.raises(xo.ConfigError, match="buffer average"):
+        run(lambda m, x: setattr(m, "average", x + 1), module)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="attribute history"):
+            run(lambda m, x: m.history.append(x + 1), module)
+    module.bias.register_post_accumulate_grad_hook(print)
+    with pytest.raises(xo.ConfigError, match="bias has a post-accumulate-grad hook"):
+        run(lambda m, x: m(x).sum(), module, ["bias"])
+
+
 def test_a_tensor_kept_from_the_trace_raises():
     kept = []
     run(lambda module, x: kept.append(module(x)))

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from xla_orch._errors import ConfigError
 from xla_orch.pytorch import _graph, _trees
-from xla_orch.pytorch._guard import Guard
+from xla_orch.pytorch._guard import Guard, Stale
 from xla_orch.pytorch._tensors import numpy_dtype
 
 
@@ -72,6 +72,12 @@ class Model:
                 gradients = {} if trained is None else _gradients(result, leaves)
                 return self._current(), _trees.pack_results(result), gradients
 
+        for name in trained or ():
+            if getattr(self.tensors[name], "_post_accumulate_grad_hooks", None):
+                raise ConfigError(
+                    f"{name} has a post-accumulate-grad hook, which would never run. "
+                    "Use register_hook."
+                )
         hooks = {n: list((t._backward_hooks or {}).values()) for n, t in self.tensors.items()}
         return _graph.trace(run, self.like, arguments)
 
@@ -112,6 +118,7 @@ class Model:
             yield
             for path, module in self.submodules.items():
                 _check_attributes(guard, path, before[path], vars(module), versions)
+                _check_additions(guard, path, before[path], vars(module))
         finally:
             for path, module in self.submodules.items():
                 vars(module).clear()
@@ -147,11 +154,31 @@ def _check_attributes(
             warnings.warn(message, stacklevel=2)
 
 
+def _check_additions(guard: Guard, path: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Data that the module put where no tensor of ours lies would be gone at the next call."""
+    for key, tensor in new["_buffers"].items():
+        if old["_buffers"].get(key) is None and _holds_data(guard, tensor):
+            raise ConfigError(
+                f"The module fills its buffer {_join(path, key)} when it runs, and the buffer had "
+                "no shape when the module went to the workers. Give it a first value."
+            )
+    for key, value in new.items():
+        kept = type(value) in (list, dict) and key not in ("_parameters", "_buffers")
+        if kept and _holds_data(guard, value):
+            warnings.warn(
+                f"The module keeps data in its attribute {_join(path, key)}, but Python runs only "
+                "once, when the program is traced. Keep such state in a buffer (register_buffer).",
+                stacklevel=2,
+            )
+
+
 def _holds_data(guard: Guard, value: Any) -> bool:
-    """A cache of what follows from shapes alone does not count."""
+    """What follows from shapes alone does not count, nor do the module's own tensors."""
+    own = set(map(id, guard.stand_ins.values()))
     return any(
         isinstance(leaf, torch.Tensor) and leaf.is_xla and guard.varies(leaf)
         for leaf in pytree.tree_leaves(value)
+        if type(leaf) is not Stale and id(leaf) not in own
     )
 
 
