@@ -57,6 +57,7 @@ class Snapshots:
         def send() -> None:
             try:
                 for address in holders.addresses:
+                    ops.call(address, holders.secret, "make_room", state.rank, seq, base)
                     put = ("put", state.rank, seq, base, unchanged, fresh, rest)
                     ops.call(address, holders.secret, *put)
             except Exception as error:

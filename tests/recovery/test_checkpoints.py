@@ -233,6 +233,15 @@ def test_a_worker_killed_in_a_save_leaves_the_last_checkpoint(new_cluster, mesh,
     np.testing.assert_array_equal(mesh.load(saved)["w"], W)
 
 
+def test_an_exit_from_the_block_lets_a_save_finish(cluster, mesh, tmp_path, monkeypatch):
+    closed = []
+    monkeypatch.setattr(cluster, "close", lambda timeout: closed.append(saving.done()))
+    with pytest.raises(SystemExit), cluster:
+        saving = xo.save(tmp_path / "last", mesh.put(W))
+        raise SystemExit
+    assert closed == [True]
+
+
 def test_a_folder_that_a_node_cannot_see_fails_the_call_itself(cluster, mesh, tmp_path):
     # For each process this path leads to a folder of its own, as a node's local disk would.
     private = Folder(f"/proc/self/cwd/{tmp_path.name}")

@@ -253,7 +253,11 @@ class Cluster:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close(0 if error else _CLOSING_SECONDS)
+        try:
+            if error:
+                _save.spare_saves(self._stream, _CLOSING_SECONDS)
+        finally:
+            self.close(0 if error else _CLOSING_SECONDS)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Cluster lives in the driver, and cannot be pickled")

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -71,6 +72,14 @@ def await_saves(within: Folder) -> None:
     for pending in _unsettled[:]:
         if f"{pending.target}/".startswith(f"{within}/"):
             pending.ended.wait()
+
+
+def spare_saves(stream: Stream, seconds: float) -> None:
+    """Gives a cluster's saves that long to finish, before an exception closes it."""
+    deadline = time.monotonic() + seconds
+    for pending in _unsettled[:]:
+        if pending.stream is stream:
+            pending.ended.wait(max(deadline - time.monotonic(), 0))
 
 
 def finish_saves(stream: Stream) -> None:

@@ -36,17 +36,24 @@ class Shelf:
 
     def __init__(self) -> None:
         self._ranks: dict[int, dict[int, tuple[Shards, Any]]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    def make_room(self, rank: int, seq: int, base: int) -> None:
+        """Called before the snapshot `seq` is sent, so that three are never here at once."""
+        with self._lock:
+            held = self._ranks.get(rank, {})
+            if seq < max(held, default=0):
+                raise LookupError("a later snapshot is here")  # from a gang that was replaced
+            self._ranks[rank] = {s: held[s] for s in held if s == base}
 
     def put(
         self, rank: int, seq: int, base: int, unchanged: list[int], fresh: Shards, rest: Any
     ) -> None:
         with self._lock:
-            held = self._ranks.get(rank, {})
-            if seq < max(held, default=0):
-                raise LookupError("a later snapshot is here")  # from a gang that was replaced
+            self.make_room(rank, seq, base)
+            held = self._ranks[rank]
             shards = {array_id: held[base][0][array_id] for array_id in unchanged} | fresh
-            self._ranks[rank] = {s: held[s] for s in held if s == base} | {seq: (shards, rest)}
+            held[seq] = shards, rest
 
     def get(self, rank: int, seq: int) -> tuple[Shards, Any]:
         shards, rest = self._ranks[rank][seq]
@@ -56,7 +63,7 @@ class Shelf:
         """Answers one call."""
         with connection, contextlib.suppress(OSError):
             method, *arguments = _receive(connection)
-            methods: dict[str, Any] = {"put": self.put, "get": self.get}
+            methods = {name: getattr(self, name) for name in ("make_room", "put", "get")}
             try:
                 answer = True, methods[method](*arguments)
             except LookupError as error:
