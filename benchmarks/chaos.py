@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -166,8 +167,9 @@ def _until(condition: Callable[[], bool]) -> None:
 
 
 def _name(process: psutil.Process) -> str:
+    """Empty once it has ended, even if another process has been given its pid."""
     with contextlib.suppress(psutil.Error):
-        return "".join(process.cmdline()[:1])
+        return "".join(process.cmdline()[:1]) if process.is_running() else ""
     return ""
 
 
@@ -232,6 +234,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "Recompile storm")  # the job makes one on purpose
     nodes = start_nodes(3)
     try:
         outcome = chaos(nodes, arguments.kills, arguments.seed)
