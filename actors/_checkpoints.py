@@ -26,7 +26,7 @@ def host_copies(state: State, arrays: Sequence[Any]) -> list[np.ndarray]:
     if state.watcher is None:
         return [np.array(shard, order="C") for shard in shards]
     # By way of new arrays, since an array keeps the host copy that NumPy was given.
-    host = jax.sharding.SingleDeviceSharding(state.device.own, memory_kind="pinned_host")
+    host = _jax.on_device(state.device.own, memory_kind="pinned_host")
     with jax.enable_x64(True):
         copies = jax.device_put(shards, host, may_alias=False)
     return [np.asarray(copy, order="C") for copy in copies]

@@ -53,7 +53,7 @@ class Device:
         if array.sharding is None or array.sharding.layout is None:
             put = _jax.shard_putter(whole, dtype, weak, sharding, self.own)
             return lambda data: put(np.ndarray(shape, dtype, data))
-        local = jax.sharding.SingleDeviceSharding(self.own, memory_kind=sharding.memory_kind)
+        local = _jax.on_device(self.own, memory_kind=sharding.memory_kind)
         target = Format(Layout(*array.sharding.layout), local)
 
         def put_with_layout(data: Any) -> jax.Array:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from xla_orch import _jax
 from xla_orch.actors._state import State
@@ -60,7 +60,7 @@ class Exchange:
         self._inputs = [device.adopter(array, source) for array in inputs]
         self._blanks = jax.jit(
             lambda: [jnp.zeros(array.shape, array.stored_dtype) for array in inputs],
-            out_shardings=SingleDeviceSharding(device.own),
+            out_shardings=_jax.on_device(device.own),
         )
 
     def run(self, arrays: list[Any] | None) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax.monitoring
 
+from xla_orch._jax import release_adopted
 from xla_orch.actors._channel import Channel
 from xla_orch.actors._checkpoints import Checkpoints
 from xla_orch.actors._compile import Compiler
@@ -90,6 +91,7 @@ class Interpreter:
                 for dropped in frees:
                     if drop_array(dropped, None) is None:
                         drop_object(dropped, None)
+                release_adopted()  # which may be memory that the driver has lent
                 self._current = (instruction, clock())
                 try:
                     handlers[instruction[0]](instruction)

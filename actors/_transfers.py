@@ -132,7 +132,7 @@ class Transfers:
             finish()
 
     def _copy(self, shards: list[Any], memory_kind: str) -> list[Any]:
-        place = jax.sharding.SingleDeviceSharding(self._state.device.own, memory_kind=memory_kind)
+        place = _jax.on_device(self._state.device.own, memory_kind=memory_kind)
         with jax.enable_x64(True):
             return jax.device_put(shards, place, may_alias=False)
 

@@ -333,11 +333,16 @@ def partition_spec(sharding: Any, mesh: AbstractMesh) -> PartitionSpec:
 
 def special_layout(layout: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> Layout | None:
     """An executable's layout for a shard, unless it is the device's default."""
-    found, sharding = Layout.from_pjrt_layout(layout), jax.sharding.SingleDeviceSharding(device)
+    found, sharding = Layout.from_pjrt_layout(layout), on_device(device)
     return None if pxla.is_default_layout(found, sharding, _aval(shape, dtype)) else found
 
 
 # Arrays on a worker
+
+# The sharding of one device, whose name changed in JAX 0.12.
+on_device: Any = getattr(jax.sharding, "make_single_device_sharding", None) or (
+    jax.sharding.SingleDeviceSharding
+)
 
 
 def _aval(shape: tuple[int, ...], dtype: Any, weak: bool = False) -> Any:

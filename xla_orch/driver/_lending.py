@@ -5,7 +5,6 @@ a segment that comes back is kept for a moment, in case another array of its siz
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import secrets
@@ -42,8 +41,7 @@ os.register_at_fork(before=_count_fork)
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        # Through the C library, since conda's Python has no os.memfd_create. The flag is CLOEXEC.
-        if (descriptor := ctypes.CDLL(None).memfd_create(b"xla_orch", 1)) < 0:
+        if (descriptor := _shared.anonymous_file()) is None:
             raise OSError("no anonymous file is to be had")
         weakref.finalize(self, os.close, descriptor).atexit = False
         os.ftruncate(descriptor, HEADER + size)
@@ -114,7 +112,7 @@ class Lender:
         self._probe: Any = None
         # A replay needs instructions that carry their own data.
         if stream.journal is None and (identity := _shared.identity()):
-            with contextlib.suppress(OSError, AttributeError):
+            with contextlib.suppress(OSError):
                 self._token = _Segment(1)
                 self._token.flags[:16] = token = secrets.token_bytes(16)
                 everyone = stream.group(range(len(stream.links)))

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from xla_orch import _jax
 from xla_orch._errors import ConfigError, ProgramError
 from xla_orch.cache._folder import Location
 from xla_orch.cache._key import make_key
@@ -149,6 +150,7 @@ class _OfflineMesh(Mesh):
         lowering = _lower.lower(traced, mesh, "tpu")
         return types.SimpleNamespace(
             id=lowering,
+            fingerprints={0: _jax.fingerprint(traced)},
             programs=dict.fromkeys(spec.ranks, lowering.program),
             outputs=lowering.out_tree.unflatten(range(lowering.out_tree.num_leaves)),
         )

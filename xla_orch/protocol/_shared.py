@@ -4,6 +4,7 @@ A segment is an anonymous file of the driver's, which a worker opens through /pr
 has a byte for each worker that reads it, and the data follows. See driver/_lending.py.
 """
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -27,6 +28,14 @@ def identity() -> tuple[str, int, int] | None:
             return file.read(), os.stat("/proc/self/ns/pid").st_ino, os.geteuid()
     except OSError:
         return None
+
+
+def anonymous_file() -> int | None:
+    """A descriptor, or None where the system gives none."""
+    # Through the C library, since conda's Python has no os.memfd_create. The flag is CLOEXEC.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor = create(b"xla_orch", 1) if create else -1
+    return None if descriptor < 0 else descriptor
 
 
 def can_reach(lender: tuple[str, int, int], path: str, token: bytes) -> bool:
