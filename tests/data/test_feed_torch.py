@@ -5,7 +5,9 @@ from jax.sharding import PartitionSpec as P
 torch = pytest.importorskip("torch")
 
 
-def test_a_data_loader_with_processes_of_its_own(cluster):
+def test_a_data_loader_with_processes_of_its_own(new_cluster):
+    cluster = new_cluster(devices=4)  # other tests check that the shared workers have no torch
+
     def make(shard):
         data = torch.utils.data
         rows = data.TensorDataset(torch.arange(12).bfloat16(), torch.arange(12))

@@ -32,6 +32,7 @@ def test_digits_are_learnt_and_a_second_process_compiles_nothing(driver, tmp_pat
     assert result_in(first)["compiles"] == 2
 
     arguments = ["run", str(config), f"results_dir={second}", "params.steps=2", "params.lr=0.01"]
+    arguments.append("cluster.cpus_per_worker=0")  # the shared workers may hold all of Ray's
     process = driver(f"from xla_orch.cli import main; main({arguments})")
     print(process.communicate()[0])
     assert process.returncode == 0
