@@ -9,10 +9,13 @@ TESTS ?=
 # wherever the system lets this user make one.
 CONFINE := $(shell .ci/loopback-only true 2>/dev/null && echo .ci/loopback-only)
 
+# Every worker is a new Python, which would otherwise compile JAX and Ray from source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install run test lint
 
 install: $(VENV)/bin/uv
-	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python -e '.[$(EXTRAS)]'
+	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python -e '.[$(EXTRAS)]'
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
