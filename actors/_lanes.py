@@ -4,23 +4,20 @@ import pickle
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from xla_orch.actors import _ring
 from xla_orch.protocol._instructions import Fault
 from xla_orch.protocol._routes import BUNDLE_BYTES, BUNDLE_PIECES, Lane, Piece
 from xla_orch.protocol._wire import ProtocolError
 
 Shards = Mapping[int, np.ndarray]  # by leaf
 
-# The instruction, the bytes of its pieces, and those of a note: a Fault, or a ring's Offer.
+# The instruction, the bytes of its pieces, and those of a Fault that comes in their place.
 _HEADER = struct.Struct("<QQI")
 _ALIGNMENT = 16
-_ROOM = BUNDLE_BYTES + BUNDLE_PIECES * _ALIGNMENT
-_WORTH_A_RING = 8  # bundles
 
 
 def size(lane: Lane) -> int:
@@ -28,22 +25,11 @@ def size(lane: Lane) -> int:
 
 
 def send(connection: socket.socket, seq: int, lane: Lane, shards: Shards | Fault) -> None:
-    def tell(note: Fault | _ring.Offer | None) -> None:
-        data = b"" if note is None else pickle.dumps(note)
-        connection.sendall(_HEADER.pack(seq, size(lane), len(data)) + data)
-
-    def fill(bundle: Sequence[Piece], memory: Any, at: int) -> None:
-        for part, stand_in in _laid_out(bundle, shards, memory, at):
-            cast_into(stand_in, part)
-
     if isinstance(shards, Fault):
-        tell(shards)
+        fault = pickle.dumps(shards)
+        connection.sendall(_HEADER.pack(seq, size(lane), len(fault)) + fault)
         return
-    if len(lane.bundles) < _WORTH_A_RING:
-        tell(None)
-    elif ring := _ring.offer(connection, _ROOM, tell):
-        ring.send(connection, lane.bundles, fill)
-        return
+    connection.sendall(_HEADER.pack(seq, size(lane), 0))
     scratch = _scratch()
     for bundle in lane.bundles:
         buffers, staged = _buffers(bundle, shards, scratch)
@@ -58,22 +44,14 @@ def receive(connection: socket.socket, seq: int, lane: Lane, shards: Shards) -> 
     def read(buffers: list[Any]) -> int:
         return connection.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
 
-    def empty(bundle: Sequence[Piece], memory: Any, at: int) -> None:
-        for part, stand_in in _laid_out(bundle, shards, memory, at):
-            cast_into(part, stand_in)
-
     _transmit(read, [memoryview(header := bytearray(_HEADER.size))])
     began = time.perf_counter()
-    *found, note_size = _HEADER.unpack(header)
+    *found, fault_size = _HEADER.unpack(header)
     if found != (expected := [seq, size(lane)]):
         raise ProtocolError(f"it carried instruction and size {found}, and not {expected}")
-    if note_size:
-        _transmit(read, [memoryview(data := bytearray(note_size))])
-        if isinstance(note := pickle.loads(data), Fault):
-            return note
-        if ring := _ring.accept(connection, _ROOM, note):
-            ring.receive(connection, lane.bundles, empty)
-            return began
+    if fault_size:
+        _transmit(read, [memoryview(fault := bytearray(fault_size))])
+        return pickle.loads(fault)
     scratch = _scratch()
     for bundle in lane.bundles:
         buffers, staged = _buffers(bundle, shards, scratch)
@@ -92,17 +70,7 @@ def cast_into(target: np.ndarray, values: np.ndarray) -> None:
 
 
 def _scratch() -> np.ndarray:
-    return np.empty(_ROOM, np.uint8)
-
-
-def _laid_out(
-    bundle: Sequence[Piece], shards: Any, memory: Any, at: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each piece, and its place in `memory`."""
-    for leaf, where, dtype, nbytes in bundle:
-        part = shards[leaf][where] if where else shards[leaf]
-        yield part, np.ndarray(part.shape, dtype, memory, at)
-        at += nbytes + -nbytes % _ALIGNMENT
+    return np.empty(BUNDLE_BYTES + BUNDLE_PIECES * _ALIGNMENT, np.uint8)
 
 
 def _buffers(

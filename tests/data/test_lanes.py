@@ -39,12 +39,8 @@ def lanes():
     return outgoing, route(plan, 1, "hhh").incoming[0], shards
 
 
-@pytest.mark.parametrize("one_host", [True, False])
-def test_pieces_of_every_kind_land_in_their_places(ends, one_host, monkeypatch):
+def test_pieces_of_every_kind_land_in_their_places(ends):
     outgoing, incoming, shards = lanes()
-    assert len(outgoing.bundles) >= _lanes._WORTH_A_RING
-    if not one_host:
-        monkeypatch.setattr("xla_orch.protocol._shared.can_reach", lambda *_: False)
     with ThreadPoolExecutor(1) as pool:
         received = pool.submit(_lanes.receive, ends[1], 7, incoming, shards)
         _lanes.send(ends[0], 7, outgoing, VALUES)
