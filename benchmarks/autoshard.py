@@ -1,10 +1,10 @@
 """The planner against three hand-written plans on 4 CPU workers, and on a TPU slice with no TPU.
 
-    python benchmarks/autoshard.py [CASE...] [--rounds 7] [--measure]
+    python benchmarks/autoshard.py [CASE...] [--rounds 7]
 
-The plans of a case take turns, and each figure is the median of the rounds. Compiling is not
-timed, and goes through the usual cache. The ResNet needs xla_orch[torch], and the case `7b` needs
-xla_orch[tpu].
+The planner chooses twice: by its estimates, and with measure=True. The plans of a case take turns,
+and each figure is the median of the rounds. Compiling is not timed, and goes through the usual
+cache. The ResNet needs xla_orch[torch], and the case `7b` needs xla_orch[tpu].
 """
 
 import argparse
@@ -34,6 +34,7 @@ from xla_orch.driver._offline import bytes_needed
 from xla_orch.workloads import gpt
 
 HAND_WRITTEN = ("data", "fully sharded", "tensor")
+PLANNED = {"auto": {}, "measured": {"measure": True}}
 TURN_SECONDS = 0.4
 ADAM = optax.adam(1e-3)
 MLP_WIDTHS = (512, 2048, 2048, 2048, 512)
@@ -147,11 +148,13 @@ def seconds_per_step(step: Callable[[], xo.Array], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def compare(cluster: xo.Cluster, case: str, rounds: int, planner: dict[str, Any]) -> None:
-    steps, losses = {}, {}
-    for kind in ("unsharded", *HAND_WRITTEN, "auto"):
-        steps[kind], plan = STEP_CASES[case](mesh_for(cluster, kind), kind, planner)
-        losses[kind] = np.array(xo.get([steps[kind]() for _ in range(2)]))
+def compare(cluster: xo.Cluster, case: str, rounds: int) -> None:
+    steps, plans, losses = {}, {}, {}
+    for side in ("unsharded", *HAND_WRITTEN, *PLANNED):
+        kind = "auto" if side in PLANNED else side
+        mesh = mesh_for(cluster, kind)
+        steps[side], plans[side] = STEP_CASES[case](mesh, kind, PLANNED.get(side, {}))
+        losses[side] = np.array(xo.get([steps[side]() for _ in range(2)]))
     del steps["unsharded"]
     counts = {k: math.ceil(TURN_SECONDS / seconds_per_step(step, 1)) for k, step in steps.items()}
     times: dict[str, list[float]] = {kind: [] for kind in steps}
@@ -159,14 +162,15 @@ def compare(cluster: xo.Cluster, case: str, rounds: int, planner: dict[str, Any]
         for kind in list(steps)[:: -1 if turn % 2 else 1]:
             times[kind].append(seconds_per_step(steps[kind], counts[kind]))
     median = {kind: statistics.median(each) for kind, each in times.items()}
-    print(f"{case}: the planner chose {plan.strategy}")
-    print("  " + ", ".join(f"{kind} {seconds * 1e3:.1f} ms" for kind, seconds in median.items()))
-    print(
-        f"  auto takes {median['auto'] / min(map(median.get, HAND_WRITTEN)):.2f}x the best by "
-        f"hand, and is {median['data'] / median['auto']:.2f}x as fast as data parallel. Its losses "
-        f"are within {np.max(np.abs(losses['auto'] / losses['unsharded'] - 1)):.0e} of unsharded.",
-        flush=True,
-    )
+    print(f"{case}: " + ", ".join(f"{k} {seconds * 1e3:.1f} ms" for k, seconds in median.items()))
+    best = min(map(median.__getitem__, HAND_WRITTEN))
+    for side in PLANNED:
+        print(
+            f"  {side}: {plans[side].strategy} takes {median[side] / best:.2f}x the best by hand, "
+            f"and is {median['data'] / median[side]:.2f}x as fast as data parallel. Its losses are "
+            f"within {np.max(np.abs(losses[side] / losses['unsharded'] - 1)):.0e} of unsharded.",
+            flush=True,
+        )
 
 
 def under_a_limit(cluster: xo.Cluster) -> None:
@@ -210,7 +214,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(known)}; or all")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--measure", action="store_true", help="let the planner time finalists")
     options = parser.parse_args()
     cases = options.cases or known
     if unknown := set(cases) - set(known):
@@ -223,7 +226,7 @@ def main() -> None:
                 if case == "limit":
                     under_a_limit(cluster)
                 else:
-                    compare(cluster, case, options.rounds, {"measure": options.measure})
+                    compare(cluster, case, options.rounds)
 
 
 if __name__ == "__main__":

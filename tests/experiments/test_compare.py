@@ -71,3 +71,9 @@ def test_nothing_to_compare_is_no_pass(cli, result):
     result("b")
     assert cli("compare", "a", "b").exit_code == 2
     assert cli("compare", "b", "missing").exit_code == 2
+
+
+def test_a_misspelt_metric_is_no_pass(cli, result):
+    result("a")
+    outcome = cli("compare", "a", "a", "--metric", "los")
+    assert (outcome.exit_code, "Did you mean 'loss'" in outcome.output) == (2, True)

@@ -249,18 +249,24 @@ def test_a_saved_plan_pins_the_specs_and_can_be_edited(local, line, tmp_path):
     assert auto(line, plan=file).plan(*WIDE).in_shardings[1] == P("x")
     with pytest.raises(xo.ConfigError, match=r"no sharding for the argument state\[0\]\[2\]"):
         auto(line, plan=file).plan(*mlp_like(8, 4, 4, 4, 4))
-    with pytest.raises(xo.ConfigError, match="no axis 'x'"):
-        auto(local.mesh({"y": 4}), plan=file).plan(*WIDE)
+    square = local.mesh({"x": 2, "y": 2})
+    with pytest.raises(xo.ConfigError, match=r"for the mesh \{'x': 4\}, and this one is \{'x': 2"):
+        auto(square, plan=file).plan(*WIDE)
+    file.write_text(file.read_text().replace("mesh: {x: 4}", ""))
+    assert auto(square, plan=file).plan(*WIDE).in_shardings[1] == P("x")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "cannot read"),
-        ("{", "cannot read"),
-        ("[]", "is no plan"),
+        ("{", "plan.yaml:1: invalid YAML"),
+        ("", "is no plan"),
+        ("format: 1\nshardings:\n  x: []\n  x: [x]", "plan.yaml:4: x: duplicate key"),
+        ("{format: 1, mseh: {x: 4}, shardings: {}}", "Did you mean 'mesh'"),
+        ("{format: 1, mesh: 4, shardings: {}}", "mesh: it must be like"),
         ("{format: 9, shardings: {}}", "format 9"),
-        ("{format: 1, shardings: {x: data}}", "x must be a list"),
+        ("{format: 1, shardings: {x: data}}", "x: it must be a list"),
     ],
 )
 def test_a_bad_plan_file_is_refused(line, tmp_path, content, message):

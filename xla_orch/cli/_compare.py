@@ -31,7 +31,7 @@ class _Percent(click.ParamType):
 @click.argument("after", metavar="B")
 @click.option("--threshold", type=_Percent(), default="5%", help="Throughput that B may lose.")
 @click.option("--drift", type=_Percent(), default="1%", help="How far B's loss may move.")
-@click.option("--metric", default="loss", help="The metric that --drift applies to.")
+@click.option("--metric", default=_compare.LOSS, help="The metric that --drift applies to.")
 @click.option("--allow-cold-cache", is_flag=True, help="Pass B even if it lost cache hits.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def compare(

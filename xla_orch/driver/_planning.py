@@ -27,7 +27,8 @@ from xla_orch.frontends._collectives import KINDS
 from xla_orch.planner._costs import Model
 from xla_orch.planner._graph import read_graph
 from xla_orch.planner._machine import machine_of
-from xla_orch.planner._plan import Candidate, Plan, as_spec
+from xla_orch.planner._pins import as_spec
+from xla_orch.planner._plan import Candidate, Plan
 from xla_orch.planner._problem import Problem
 from xla_orch.planner._search import DoesNotFit, Facts, Search
 from xla_orch.planner._solver import Draft

@@ -14,6 +14,7 @@ from xla_orch.driver._leaves import per_leaf
 from xla_orch.driver._stages import Lowered
 from xla_orch.driver._tracing import Statics, Tracer
 from xla_orch.frontends._types import jax_format, placed, shape_dtype_struct
+from xla_orch.planner._pins import Pins, read_pins
 from xla_orch.protocol._arrays import ArraySpec, Sharding, Spec
 
 if TYPE_CHECKING:
@@ -46,12 +47,10 @@ class Request:
     options: dict[str, Any]  # the rest of jax.jit's
     memory_limit: int | None
     measure: bool
-    pins: Mapping[str, PartitionSpec] | None
+    pins: Pins | None
 
     @classmethod
     def parse(cls, fn: Any, options: Mapping[str, Any], trace: str) -> "Request":
-        from xla_orch.planner._plan import read_pins
-
         rest = dict(options)
         limit, measure, file = (rest.pop(name, None) for name in _OWN_OPTIONS)
         given = rest.pop("in_shardings")
@@ -90,6 +89,8 @@ class Subject:
                 "The planner needs a mesh whose axes are all Auto, as is the default. On an "
                 "Explicit axis, shardings are part of the types, and so are yours to write."
             )
+        if pins := request.pins:
+            pins.check_mesh(mesh.shape)
         self.request, self.mesh, self.tree, self.statics = request, mesh, tree, statics
         tracer = Tracer(mesh, request.fn, request.options, request.trace)
         self.name = tracer.name
@@ -103,7 +104,8 @@ class Subject:
             array = tracer._type(leaf, labels[position], abstract=True)
             if is_auto(given) or (given is None and array.sharding is None):
                 self.automatic.append(position)
-                array, given = array._replace(sharding=None), self._pin(position)
+                array = array._replace(sharding=None)
+                given = pins and pins.spec(self.names[position], self.name)
             self.arrays.append(
                 array if given is None else placed(array, given, mesh, labels[position])
             )
@@ -114,15 +116,6 @@ class Subject:
             return [given] * self.tree.num_leaves
         args, kwargs = self.tree.unflatten(range(self.tree.num_leaves))
         return per_leaf(given, args, "in_shardings") + [None] * len(jax.tree.leaves(kwargs))
-
-    def _pin(self, position: int) -> PartitionSpec | None:
-        pins, name = self.request.pins, self.names[position]
-        if pins is not None and name not in pins:
-            raise ConfigError(
-                f"The pinned plan has no sharding for the argument {name} of {self.name}. It was "
-                "made for another function or model: plan again, or add a line for it."
-            )
-        return None if pins is None else pins[name]
 
     def typed(self, specs: Sequence[Spec] | None = None) -> list[ArraySpec]:
         """The arguments' types under a plan, or with what is free replicated."""

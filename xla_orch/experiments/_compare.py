@@ -10,6 +10,9 @@ from xla_orch._errors import ConfigError
 from xla_orch.experiments._json import flat
 from xla_orch.experiments._records import Record
 from xla_orch.experiments._summary import describe
+from xla_orch.formats._tree import suggest
+
+LOSS = "loss"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ def compare(before: Sequence[Record], after: Sequence[Record], limits: Limits) -
         raise ConfigError(
             "There is nothing to compare: no case that ended ok in the first folder has the name "
             "or the config of one in the second. To compare two cases, name their own folders."
+        )
+    logged = {name for a, _ in pairs for name in a.series()}
+    if limits.metric != LOSS and limits.metric not in logged:  # or a typo would pass every run
+        hint = suggest(limits.metric, logged)
+        raise ConfigError(
+            f"No case in the first folder logged the metric {limits.metric!r}. {hint}"
         )
     comparison = Comparison()
     for a, b in pairs:

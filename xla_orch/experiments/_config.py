@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from xla_orch._errors import ConfigError
-from xla_orch.experiments import _meshes, _sweep, _yaml
+from xla_orch.experiments import _meshes, _sweep
 from xla_orch.experiments._entry import Entry, load_entry, load_function
 from xla_orch.experiments._interpolate import interpolate
 from xla_orch.experiments._json import to_json
 from xla_orch.experiments._schema import Progress, Settings, validate
-from xla_orch.experiments._tree import Node, assign, merge
+from xla_orch.formats import _yaml
+from xla_orch.formats._tree import Node, assign, merge
 
 MAX_EXTENDS = 16
 # These say where to find workers, which does not change what a case computes.
@@ -99,6 +100,8 @@ def _name(root: Node, file: Path) -> Node:
 
 def _read_with_bases(file: Path, readers: tuple[Path, ...]) -> tuple[Node, list[Path]]:
     root = _yaml.read_file(file)
+    if root.value in (None, {}):
+        raise ConfigError(f"{file}: the file is empty. It needs at least `entry: module:function`.")
     node = interpolate(root, ("extends",)).child("extends")
     if node is None or node.value is None:
         return root.without("extends"), [file]

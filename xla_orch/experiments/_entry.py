@@ -15,7 +15,7 @@ import cloudpickle
 import pydantic
 
 from xla_orch.experiments import _torch_xla
-from xla_orch.experiments._tree import KeyPath, Node, suggest
+from xla_orch.formats._tree import KeyPath, Node, suggest
 
 
 @dataclass(frozen=True)

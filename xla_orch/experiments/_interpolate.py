@@ -8,8 +8,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from xla_orch.experiments._tree import KeyPath, Node, assign
-from xla_orch.experiments._yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES, read_scalar
+from xla_orch.formats._tree import KeyPath, Node, assign
+from xla_orch.formats._yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES, read_scalar
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:]+?)\s*\}")
 _WHOLE_VARIABLE = re.compile(r"\$\{env:[^{}]*\}")

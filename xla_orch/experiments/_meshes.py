@@ -6,7 +6,7 @@ from typing import Any
 
 from xla_orch._errors import ConfigError
 from xla_orch.experiments._schema import CaseKeys
-from xla_orch.experiments._tree import KeyPath
+from xla_orch.formats._tree import KeyPath
 
 
 @dataclass(frozen=True)

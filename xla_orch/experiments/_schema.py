@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from xla_orch._errors import ConfigError
 from xla_orch.driver._cluster import Cluster
-from xla_orch.experiments._tree import KeyPath, Node, suggest
+from xla_orch.formats._tree import KeyPath, Node, suggest
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MOST_ERRORS = 10

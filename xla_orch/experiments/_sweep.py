@@ -12,7 +12,7 @@ from typing import Any
 from xla_orch._errors import ConfigError
 from xla_orch.experiments._interpolate import interpolate
 from xla_orch.experiments._schema import CaseKeys, Settings
-from xla_orch.experiments._tree import KeyPath, Node, dotted, suggest
+from xla_orch.formats._tree import KeyPath, Node, dotted, suggest
 
 MAX_CASES = 1000
 _LONGEST_NAME = 100

@@ -1,22 +1,18 @@
-"""A finished plan: what users read, and the file that pins it."""
+"""A finished plan, as users read it."""
 
 import collections
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import yaml
-from jax.sharding import PartitionSpec
-
-from xla_orch._errors import ConfigError
 from xla_orch.cache._upkeep import format_size
-from xla_orch.protocol._arrays import ArraySpec, Spec
+from xla_orch.planner._pins import write_pins
+from xla_orch.protocol._arrays import ArraySpec
 
-_FILE_FORMAT = 1
 _MOST_ARRAYS = 40
 _MOST_CANDIDATES = 8
+_CLOSE_CALL = 1.3  # how far the estimates may be off between two candidates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +74,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the specs as YAML, which `mesh.jit(..., plan=path)` uses in place of a search."""
-        document = {"format": _FILE_FORMAT, "mesh": self.mesh, "shardings": self._specs()}
-        text = yaml.safe_dump(
-            document, default_flow_style=None, sort_keys=False, width=200, allow_unicode=True
-        )
-        Path(path).write_text(text, encoding="utf-8")
+        write_pins(path, self.mesh, self._specs())
 
     def _specs(self) -> dict[str, list[Any]]:
         return {
@@ -102,7 +94,13 @@ class Plan:
             f"Communicated per device and call: {format_size(self.bytes_communicated)}"
             + (f" ({collectives})" if collectives else ""),
         ]
-        return "\n".join([*lines, "", *self._array_table(), "", *self._candidate_table()])
+        lines += ["", *self._array_table(), "", *self._candidate_table()]
+        near = _CLOSE_CALL * chosen.estimated_seconds
+        if chosen.measured_seconds is None and any(
+            each.fits and each.estimated_seconds < near for each in self.candidates[1:]
+        ):
+            lines.append("It is a close call by estimate. `measure` would time those that fit.")
+        return "\n".join(lines)
 
     def _array_table(self) -> list[str]:
         alike = collections.defaultdict(list)
@@ -140,34 +138,6 @@ class Plan:
         ]
         headings = ["candidate", "mesh", "memory", "communicated", "estimated", "measured", ""]
         return _table(headings, rows)
-
-
-def read_pins(path: str | os.PathLike[str]) -> dict[str, PartitionSpec]:
-    """The specs in a file that `Plan.save` wrote, by argument."""
-    try:
-        document = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"cannot read the plan {path}: {error}") from None
-    if not isinstance(document, dict) or not isinstance(document.get("shardings"), dict):
-        raise ConfigError(f"{path} is no plan: it has no `shardings`. Plan.save writes one.")
-    if (found := document.get("format")) != _FILE_FORMAT:
-        raise ConfigError(f"{path} has format {found}, and this version reads {_FILE_FORMAT}.")
-    for name, spec in document["shardings"].items():
-        if not isinstance(spec, list) or not all(map(_is_entry, spec)):
-            raise ConfigError(
-                f"In {path}, {name} must be a list such as [null, data, [x, y]], not {spec!r}."
-            )
-    return {name: PartitionSpec(*as_spec(spec)) for name, spec in document["shardings"].items()}
-
-
-def as_spec(entries: Sequence[Any]) -> Spec:
-    """A spec that has been through JSON or YAML."""
-    return tuple(tuple(entry) if isinstance(entry, list) else entry for entry in entries)
-
-
-def _is_entry(entry: Any) -> bool:
-    axes = entry if isinstance(entry, list) else [entry]
-    return entry is None or all(isinstance(axis, str) for axis in axes)
 
 
 def _shape(mesh: Mapping[str, int]) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import BaseModel, field_validator, model_validator
 
 from xla_orch.cache._upkeep import parse_size
-from xla_orch.planner._plan import read_pins
+from xla_orch.planner._pins import read_pins
 
 
 class Planned(BaseModel):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from xla_orch._errors import ConfigError
-from xla_orch.experiments._text import decode_text
+from xla_orch.formats._text import decode_text
 
 _HELD_OUT = 0.05
 

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from xla_orch._errors import ConfigError
-from xla_orch.experiments._text import decode_text
-from xla_orch.experiments._tree import Node
+from xla_orch.formats._text import decode_text
+from xla_orch.formats._tree import Node
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -38,21 +38,19 @@ _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
 _CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
 
 
-def read_file(path: Path) -> Node:
-    """Reads a file that holds one mapping."""
+def read_file(path: Path, what: str = "config", room: int = 1) -> Node:
+    """Reads a file that holds one mapping, or nothing. `room` multiplies the limits on its size."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(room * MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{path}: cannot read the config: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path}: a config may be at most {MAX_BYTES >> 20} MiB long.")
-    root = _Reader(decode_text(data, str(path)), lambda line: f"{path}:{line}").read()
-    if root.value in (None, {}):
-        raise ConfigError(f"{path}: the file is empty. It needs at least `entry: module:function`.")
-    if not isinstance(root.value, dict):
+        raise ConfigError(f"{path}: cannot read the {what}: {error.strerror}.") from None
+    if len(data) > room * MAX_BYTES:
+        raise ConfigError(f"{path}: a {what} may be at most {room * MAX_BYTES >> 20} MiB long.")
+    root = _Reader(decode_text(data, str(path)), lambda line: f"{path}:{line}", room).read()
+    if not isinstance(root.value, dict | None):
         raise root.error(
-            (), "a config is made of `key: value` lines, with a space after the colon."
+            (), f"a {what} is made of `key: value` lines, with a space after the colon."
         )
     return root
 
@@ -79,13 +77,13 @@ def read_scalar(text: str) -> Any:
 
 
 class _Reader:
-    def __init__(self, text: str, locate: Callable[[int], str]) -> None:
+    def __init__(self, text: str, locate: Callable[[int], str], room: int = 1) -> None:
         self._text = text
         self._lines = text.split("\n")
         self._locate = locate
         self._events = yaml.parse(text, Loader=_LOADER)
         self._anchors: dict[str, tuple[Node, int]] = {}
-        self._values = 0
+        self._values, self._most = 0, room * MAX_VALUES
 
     def read(self) -> Node:
         root = Node(None, self._locate(1))
@@ -136,8 +134,8 @@ class _Reader:
 
     def _count(self, event: Any, values: int, depth: int) -> None:
         self._values += values
-        if self._values > MAX_VALUES:
-            raise self._error(event, f"more than {MAX_VALUES:,} values, with aliases expanded.")
+        if self._values > self._most:
+            raise self._error(event, f"more than {self._most:,} values, with aliases expanded.")
         if depth > MAX_DEPTH:
             raise self._error(event, _TOO_DEEP)
 
@@ -148,7 +146,7 @@ class _Reader:
         if tag not in (*_TAG_TYPES, "str", "map", "seq"):
             written = event.tag.replace(_STANDARD_TAG, "!!")
             raise self._error(
-                event, f"the tag {written} is not allowed: a config is plain data. Remove the tag."
+                event, f"the tag {written} is not allowed: the file is plain data. Remove the tag."
             )
         return tag
 
