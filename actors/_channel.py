@@ -37,7 +37,7 @@ class Channel:
             self._held_since = 0.0
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # sends what is held
         self._receiver.receive()
-        self.queue.extend(self._receiver.messages())
+        self.queue.extend(_wire.unbatched(self._receiver.messages()))
 
     def send(self, kind: int, seq: int, value: Any, flags: int = 0) -> None:
         with self._sending:

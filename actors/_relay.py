@@ -1,7 +1,7 @@
 """Fans a large cluster's stream out on one host, so that the driver sends once for each host.
 
 From the driver comes [(mask of workers, a frame's pieces)], and the frames go on unread. To the
-driver goes [(worker, its message)], with None for a worker whose connection has ended. Nothing
+driver goes [(workers, their message)], with None for a worker whose connection has ended. Nothing
 here blocks, so a busy worker does not hold up its neighbours. Credit bounds what is queued.
 """
 
@@ -32,7 +32,9 @@ class Relay:
         def serve(driver: socket.socket) -> None:
             listener.close()
             try:
-                relay(gang, driver, connected)
+                fan = Fan(gang, driver, connected)
+                while True:
+                    fan.turn()
             finally:
                 os._exit(1)  # the driver and the workers must all see their connections end
 
@@ -40,37 +42,58 @@ class Relay:
         return listener.address
 
 
-def relay(gang: int, driver_socket: socket.socket, sockets: Sequence[socket.socket]) -> None:
-    """Returns when the driver hangs up."""
-    driver = Connection(driver_socket, gang)
-    workers = [Connection(connected, gang) for connected in sockets]
-    slots = {worker.socket.fileno(): slot for slot, worker in enumerate(workers)}
-    held: list[tuple[int, Any]] = []
-    deadline = 0.0
-    while True:
+class Fan:
+    """The driver's connection, and those to one host's workers."""
+
+    def __init__(self, gang: int, driver: socket.socket, workers: Sequence[socket.socket]) -> None:
+        self._gang = gang
+        self._driver = Connection(driver, gang)
+        self._workers = [Connection(connected, gang) for connected in workers]
+        self._slots = {connected.fileno(): slot for slot, connected in enumerate(workers)}
+        self.held: dict[int, list[Any]] = {}  # messages, by slot
+        self._deadline = 0.0
+
+    def turn(self, wait: bool = True) -> None:
+        """Passes on what has arrived. Raises OSError once the driver has hung up."""
+        driver, workers, held = self._driver, self._workers, self.held
         poll = select.poll()
-        for end in (driver, *(workers[slot] for slot in slots.values())):
+        for end in (driver, *(workers[slot] for slot in self._slots.values())):
             poll.register(end.socket, select.POLLIN | (select.POLLOUT if end.box else 0))
-        for descriptor, _ in poll.poll(max(deadline - time.monotonic(), 0) * 1e3 if held else None):
-            if (slot := slots.get(descriptor)) is None:
-                try:
-                    _fan_out(driver, workers)
-                except OSError:
-                    return
+        patience = max(self._deadline - time.monotonic(), 0) * 1e3 if held else None
+        for descriptor, _ in poll.poll(patience if wait else 0):
+            if (slot := self._slots.get(descriptor)) is None:
+                _fan_out(driver, workers)
                 continue
-            deadline = deadline if held else time.monotonic() + _LINGER
+            if not held:
+                self._deadline = time.monotonic() + _LINGER
             try:
-                held += [(slot, message) for message in _read(workers[slot])]
+                messages = _read(workers[slot])
             except OSError:
-                held.append((slot, None))
-                del slots[descriptor]
-        everyone = len({slot for slot, _ in held}) == len(workers)
-        if held and (everyone or time.monotonic() >= deadline):
-            driver.box += _wire.encode_received(gang, held)
-            held = []
+                messages = [None]
+                del self._slots[descriptor]
+            if messages:
+                held.setdefault(slot, []).extend(messages)
+        if held and (len(held) == len(workers) or time.monotonic() >= self._deadline):
+            driver.box += _wire.encode_received(self._gang, _merged(held))
+            held.clear()
         for end in (driver, *workers):
             if end.box:
                 end.flush()
+
+
+def _merged(held: dict[int, list[Any]]) -> list[tuple[list[int], Any]]:
+    """Most workers have no bytes to give for a fetch, and so say the same. Each keeps its order."""
+    merged: list[tuple[list[int], Any]] = []
+    for depth in range(max(map(len, held.values()))):
+        alike: dict[Any, list[int]] = {}
+        for slot, messages in held.items():
+            for message in messages[depth : depth + 1]:
+                empty = message and type(message[3]) in (list, type(None)) and not message[3]
+                key = (*message[:3], type(message[3])) if empty else slot
+                if key not in alike:
+                    merged.append((alike.setdefault(key, []), message))
+                alike[key].append(slot)
+    return merged
 
 
 def _read(end: Connection) -> list[Any]:

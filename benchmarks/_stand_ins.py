@@ -3,11 +3,10 @@
 import dataclasses
 import select
 import socket
-import threading
 from collections.abc import Sequence
 from typing import Any
 
-from xla_orch.actors._relay import relay
+from xla_orch.actors._relay import Fan
 from xla_orch.protocol import _instructions as ops
 from xla_orch.protocol import _wire
 from xla_orch.protocol._programs import Binary
@@ -22,8 +21,11 @@ class StandIn:
     granted: int = 0
 
     def serve(self) -> None:
-        self.receiver.receive()
-        for (_, instruction), cost in self.receiver.messages():
+        arrived = select.poll()
+        arrived.register(self.socket, select.POLLIN)
+        while arrived.poll(0):
+            self.receiver.receive()
+        for (_, instruction), cost in _wire.unbatched(self.receiver.messages()):
             self.taken += cost
             if instruction[0] not in (ops.EXECUTE, ops.PUT):
                 self.send(ops.REPLY, instruction[1], self.answer(*instruction))
@@ -52,17 +54,29 @@ def connected_pair(listener: socket.socket) -> tuple[socket.socket, socket.socke
 
 
 def serve(hosts: Sequence[socket.socket], per_host: int) -> None:
-    """Each socket is the driver's connection to one worker, or to the real relay of `per_host`."""
-    sockets = list(hosts) if per_host == 1 else []
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        for host in hosts if per_host > 1 else ():
-            near, far = zip(*(connected_pair(listener) for _ in range(per_host)), strict=True)
-            threading.Thread(target=relay, args=(0, host, near), daemon=True).start()
-            sockets += far
-    workers = {s.fileno(): StandIn(r, s, _wire.Receiver(s, 0)) for r, s in enumerate(sockets)}
+    """Each socket is the driver's connection to one worker, or to the real relay of `per_host`.
+
+    A host's workers answer together, as real ones do after a step with a collective.
+    """
+    served: dict[int, tuple[Fan | None, list[StandIn]]] = {}
     poll = select.poll()
-    for descriptor in workers:
-        poll.register(descriptor, select.POLLIN)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for number, host in enumerate(hosts):
+            fan, far = None, [host]
+            if per_host > 1:
+                near, far = zip(*(connected_pair(listener) for _ in range(per_host)), strict=True)
+                fan = Fan(0, host, near)
+            ranks = enumerate(far, number * per_host)
+            served[host.fileno()] = fan, [StandIn(r, s, _wire.Receiver(s, 0)) for r, s in ranks]
+            poll.register(host, select.POLLIN)
     while True:
         for descriptor, _ in poll.poll():
-            workers[descriptor].serve()
+            fan, workers = served[descriptor]
+            if fan:
+                fan.turn(wait=False)
+            for worker in workers:
+                worker.serve()
+            if fan:
+                fan.turn(wait=False)
+            while fan and fan.held:
+                fan.turn()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from xla_orch.driver._mesh import Mesh
 
 _blank = object.__new__
+_FEW_BYTES = 16  # a scalar or a key
 
 
 class Call:
@@ -57,6 +58,7 @@ class Call:
                 )
         self._all_on_device = len(self._on_device) == len(leaves)
         self._split = any(len(placed.pieces) > 1 for _, _, placed in self._on_host)
+        self._small = not self._split and all(p.nbytes <= _FEW_BYTES for _, _, p in self._on_host)
 
         self._donated = [
             leaf for i in program.donated if type(leaves[leaf := program.kept[i]]) is Array
@@ -94,8 +96,10 @@ class Call:
                     handle = leaves[leaf]
                     handle._id, handle._type = 0, dead
                 instruction = (EXECUTE, seq, site, self._program_id, ids, captured)
-                if self._split:
-                    stream.send_each(group, _by_rank(instruction, len(group.ranks)))
+                if self._small:
+                    stream.send_small(group, instruction, len(leaves))
+                elif self._split:
+                    stream.send(group, _by_rank(instruction, len(group.ranks)))
                 else:
                     stream.send(group, instruction)
             for made in outputs:  # as Array(made_id, made), in half the time

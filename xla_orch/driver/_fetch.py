@@ -50,7 +50,8 @@ class _Part:
                 )
                 check_live(leaves[position], name)
             fields = (ids, senders, self.request.then is not None, data and self._borrow())
-            self.stream.submit(self.group, FETCH, fields, request=self.request)
+            small = 0 if self.loans else len(ids)
+            self.stream.submit(self.group, FETCH, fields, request=self.request, small=small)
 
     def _borrow(self) -> dict[int, Any]:
         """Workers on this host write a large array straight into the result."""

@@ -176,14 +176,15 @@ class Inbox:
                 route.receiver.receive()
             for message, _ in route.receiver.messages():
                 if not route.relayed:
-                    self.messages += self._deliver(route.links[0], *message)
+                    self.messages += self._deliver(route.links, *message)
                     continue
                 self.messages += 1
-                for slot, forwarded in message:
+                for slots, forwarded in message:
+                    links = [route.links[slot] for slot in slots]
                     if forwarded is None:
-                        self.blame.lost(route.links[slot].rank, "its connection ended")
+                        self.blame.lost(links[0].rank, "its connection ended")
                     else:
-                        self._deliver(route.links[slot], *forwarded)
+                        self._deliver(links, *forwarded)
         except BlockingIOError:
             pass
         except OSError as error:
@@ -195,32 +196,28 @@ class Inbox:
                 self._poll.unregister(descriptor)
                 del self._routes[descriptor]
 
-    def _deliver(self, link: Link, kind: int, seq: int, credit: int, value: Any) -> bool:
-        """Says whether it counts as a message, which mere news does not."""
-        link.limit = credit + WINDOW
-        if kind == REPLY:
-            self._take(link, seq, value)
-        elif kind == PRINT:
-            _show(link.rank, *value)
-            return False
-        elif kind == TRIAL:
-            link.trial = seq
-            return False
-        elif kind == FAULT and value.fatal:
-            self.blame.halted(value, seq)
-        elif kind == FAULT and value not in link.unreported:
-            link.unreported.append(value)
-        return True
-
-    def _take(self, link: Link, seq: int, value: Any) -> None:
-        request = self.pending.get(seq)
-        if request is not None and seq < self.blame.horizon:
-            request.replies[link.rank] = value
+    def _deliver(self, links: Sequence[Link], kind: int, seq: int, credit: int, value: Any) -> bool:
+        """Takes what each of `links` said. True if it counts as a message, unlike mere news."""
+        request = self.pending.get(seq) if kind == REPLY and seq < self.blame.horizon else None
+        for link in links:
+            link.limit = credit + WINDOW
+            if request is not None:
+                request.replies[link.rank] = value
+            elif kind == PRINT:
+                _show(link.rank, *value)
+            elif kind == TRIAL:
+                link.trial = seq
+            elif kind == FAULT and value.fatal:
+                self.blame.halted(value, seq)
+            elif kind == FAULT and value not in link.unreported:
+                link.unreported.append(value)
+        if request is not None:
             if request.on_fault and type(value) is Fault:
                 request.on_fault(request)
                 request.on_fault = None
             if len(request.replies) == request.count:
                 self._finish(request, None)
+        return kind != PRINT and kind != TRIAL
 
     def _finish(self, request: Request, failure: Error | None) -> None:
         if not request.done:

@@ -1,6 +1,6 @@
 """The instructions since the last snapshot, and those before it that made programs."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from xla_orch.driver._inbox import Request
@@ -58,12 +58,12 @@ class Journal:
         self.wake = wake
         self._pending = pending
 
-    def record(self, ranks: tuple[int, ...], frees: Any, sent: Any, frame: Sequence[Any]) -> None:
-        """`frame` is what was encoded for it, which stands for its size."""
+    def record(
+        self, ranks: tuple[int, ...], frees: Any, sent: Any, pickled: int, blobs: int = 0
+    ) -> None:
+        """`pickled` and `blobs` are its bytes on the wire, which stand for its size."""
         self.entries.append((ranks, frees, sent))
-        self.size += _ENTRY_BYTES + _OBJECT_BYTES * len(frame[0])
-        if len(frame) > 1:
-            self.size += sum(map(len, frame[1:]))
+        self.size += _ENTRY_BYTES + _OBJECT_BYTES * pickled + blobs
         if sent[0] is not EXECUTE:
             op, seq = (sent[0] if type(sent) is list else sent)[:2]
             if op not in _UNREMARKABLE and (request := self._pending.get(seq)):

@@ -75,6 +75,8 @@ class Group:
 
     def for_all(self, frame: Frame) -> list[Frame]:
         """What each route is sent, so that every rank gets `frame`."""
+        if not self.relayed:
+            return [frame] * len(self.routes)
         made: dict[int, Frame] = {}  # most hosts have the same mask
         return [
             made.get(mask) or made.setdefault(mask, route.addressed([(mask, frame)]))
@@ -85,6 +87,8 @@ class Group:
 
     def for_each(self, frames: Sequence[Frame]) -> list[Frame]:
         """What each route is sent, so that every rank gets its own of `frames`."""
+        if not self.relayed:
+            return list(frames)
         by_route: dict[Route, list[tuple[int, Frame]]] = {route: [] for route in self.routes}
         for link, frame in zip(self.links, frames, strict=True):
             by_route[link.route].append((link.bit, frame))

@@ -1,70 +1,116 @@
-"""Sends frames in one order for all workers, and never blocks on a busy one."""
+"""Sends instructions in one order for all workers, and never blocks on a busy one."""
 
 import queue
 import select
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import repeat
+from operator import setitem
 from time import monotonic
+from typing import Any
 
 from xla_orch.driver._link import Frame, Group, Route
+from xla_orch.protocol._wire import MIN_COST, encode
 
 # A send costs more than a small step. Once calls have followed each other this closely for this
-# long, frames wait for company: for a full batch, for a wait of the driver's, or for two ticks.
+# long, they wait for company: for a full batch, for a wait of the driver's, or for two ticks.
 _GAP = 100e-6
 _GAP_PER_RANK = 0.5e-6
 _BURST = 16
 _BATCH = 48
 _TICK_MS = 2
 
+_END, _ALL = slice(1 << 62, None), slice(None)
+
 
 class Outbox:
+    """Frames wait in each route's box. Behind them, one group's messages may wait for a frame."""
+
     def __init__(self, routes: Sequence[Route]) -> None:
-        self.order = threading.RLock()  # held from taking a sequence number to `post`
+        self.order = threading.RLock()  # held from taking a sequence number to `post` or `hold`
         self.messages = 0
         self.routes = routes
         self.active_at = 0.0  # when the driver last sent or stopped waiting
+        self.held: list[Any] = []
+        self._holder = Group(())
         self._gap = _GAP + _GAP_PER_RANK * sum(len(route.links) for route in routes)
         self._burst = 0
-        self._armed = False  # the thread is looking after frames left in boxes
+        self._waiting = 0  # instructions since the last send
+        self._sends = 0
+        self._armed = False  # the thread is looking after what was left here
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="xla_orch-outbox", daemon=True)
         self._thread.start()
 
-    def post(self, group: Group, frames: Iterable[Frame], urgent: bool) -> None:
+    def post(self, group: Group, frames: Sequence[Frame], urgent: bool) -> None:
         """Gives each of the group's routes its frame. The caller holds `order`."""
-        boxes = group.boxes
+        if self.held:
+            self._seal()
         # One call, so that an interrupt cannot leave an instruction with only some of the ranks.
-        any(map(list.extend, boxes, frames))
-        self.messages += len(boxes)
+        any(map(list.extend, group.boxes, frames))
+        self._pace(group, urgent)
+
+    def hold(self, group: Group, message: Any, urgent: bool) -> None:
+        """As `post`, for a small message of plain data, which shares a frame with its like."""
+        if group is not self._holder:
+            if self.held:
+                self._seal()
+            self._holder = group
+        self.held.append(message)
+        self._pace(group, urgent)
+
+    def flush(self) -> None:
+        with self.order:
+            self._send(stalled_too=True)
+
+    def reconnect(self, routes: Sequence[Route]) -> None:
+        """Drops all that has not left. The caller holds `order`."""
+        self.held.clear()
+        self.routes = routes
+
+    def close(self) -> None:
+        self._wake.put(False)
+        with self.order:
+            self.held.clear()
+            for route in self.routes:
+                route.box.clear()
+
+    def _pace(self, group: Group, urgent: bool) -> None:
+        self.messages += len(group.routes)
         now = monotonic()
         if now - self.active_at > self._gap:
             # One pause, as when the system ran something else, does not end a burst.
             self._burst, urgent = min(self._burst, 4 * _BURST) * 3 // 4, True
         self._burst += 1
-        self.active_at = now
-        if urgent or self._burst < _BURST or len(boxes[0]) >= _BATCH:
-            for route in group.routes:
-                if not route.stalled:
-                    route.flush()
+        self._waiting += 1
+        if urgent or self._burst < _BURST or self._waiting >= _BATCH:
+            self._send()
             self.active_at = monotonic()
-            if not any(boxes):
-                return
-        if not self._armed:
-            self._arm()
-
-    def flush(self) -> None:
-        with self.order:
-            for route in self.routes:
-                if route.box:
-                    route.flush()
-            if not self._armed and any(route.box for route in self.routes):
+        else:
+            self.active_at = now
+            if not self._armed:
                 self._arm()
 
-    def close(self) -> None:
-        self._wake.put(False)
-        with self.order:
-            for route in self.routes:
-                route.box.clear()
+    def _send(self, stalled_too: bool = False) -> None:
+        if self.held:
+            self._seal()
+        for route in self.routes:
+            if route.box:
+                if stalled_too or not route.stalled:
+                    route.flush()
+                if route.box and not self._armed:
+                    self._arm()
+        self._waiting = 0
+        self._sends += 1
+
+    def _seal(self) -> None:
+        group, held = self._holder, self.held
+        frames = group.for_all(encode(group.routes[0].gang, held)[0])
+        cost, places = len(held) * MIN_COST, [*repeat(_END, len(frames)), _ALL]
+        # Again one call, which fills the boxes and empties `held`.
+        any(map(setitem, [*group.boxes, held], places, [*frames, ()]))  # type: ignore[arg-type]
+        for link in group.links:
+            link.spent += cost
 
     def _arm(self) -> None:
         self._wake.put(True)
@@ -74,9 +120,9 @@ class Outbox:
         while self._wake.get():
             seen = None
             while self._tick(seen):
-                seen = self.messages, {id(head) for r in self.routes for head in r.box[:1]}
+                seen = self._sends
 
-    def _tick(self, seen: tuple[int, set[int]] | None) -> bool:
+    def _tick(self, seen: int | None) -> bool:
         """False once there is nothing to look after."""
         poll, stalled = select.poll(), False
         for route in self.routes:
@@ -84,11 +130,9 @@ class Outbox:
                 poll.register(descriptor, select.POLLOUT)
                 stalled = True
         poll.poll(_TICK_MS)
-        # A driver that is busy sending flushes for itself, and the lock would only slow it.
-        if not stalled and (seen is None or seen[0] != self.messages):
-            heads = {id(head) for route in self.routes for head in route.box[:1]}
-            if seen is None or heads.isdisjoint(seen[1]):
-                return True
+        # A driver that is busy sends for itself, and the lock would only slow it.
+        if not stalled and seen != self._sends:
+            return True
         with self.order:
             self._armed = True
             self.flush()

@@ -8,7 +8,7 @@ while `order` is held, so a busy mesh does not hold up a disjoint one.
 import copy
 import socket
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from itertools import cycle
 from time import monotonic
 from typing import Any
 
@@ -18,7 +18,7 @@ from xla_orch.driver._inbox import Inbox, Request, faults_of
 from xla_orch.driver._journal import Journal
 from xla_orch.driver._link import Group, Link, connect
 from xla_orch.driver._outbox import Outbox
-from xla_orch.protocol._wire import encode
+from xla_orch.protocol._wire import MIN_COST, encode
 
 Instruction = tuple[Any, ...]
 # The fields after (op, seq, site): the same for all ranks, or a function of the rank.
@@ -46,6 +46,9 @@ class Stream:
         self.unread: dict[str, Error] = {}  # failures that only futures hold, by their text
         self.journal: Journal | None = None  # of a cluster that recovers
         self._next = 1
+        # So that a call need not look at every rank: the last group's credit, less all sent since.
+        self._admitted: Group | None = None
+        self._room = 0
         self._groups: dict[tuple[int, ...], Group] = {}
 
     def group(self, ranks: Iterable[int]) -> Group:
@@ -62,23 +65,23 @@ class Stream:
 
     def admit(self, group: Group, timeout: float | None = None) -> None:
         """Waits until each of the group's workers has granted credit."""
-        for link in group.links:
-            if link.spent >= link.limit:
-                self._await_credit(group, timeout)
-        if self.journal is not None and self.journal.full:
+        if self._room <= 0 or group is not self._admitted or (self.journal and self.journal.full):
             self._await_credit(group, timeout)
         if self.inbox.failure:
             raise self._told(self.inbox.failure)
 
     def _await_credit(self, group: Group, timeout: float | None) -> None:
-        def granted() -> bool:
-            room = self.journal is None or not self.journal.full
-            return bool(self.inbox.failure) or (
-                room and all(link.spent < link.limit for link in group.links)
-            )
+        def room() -> int:
+            if self.journal and self.journal.full:
+                return 0
+            return min([link.limit - link.spent for link in group.links])
 
-        self.outbox.flush()
-        if not self.inbox.wait(granted, timeout):
+        with self.order:
+            self._admitted, self._room = group, room() - len(self.outbox.held) * MIN_COST
+            if self._room > 0:
+                return
+            self.outbox.flush()
+        if not self.inbox.wait(lambda: bool(self.inbox.failure) or room() > 0, timeout):
             raise TimeoutError("the workers are still busy with earlier calls, which go on")
         self.outbox.active_at = monotonic()
 
@@ -88,29 +91,33 @@ class Stream:
         self._next = seq + 1 + outputs
         return seq
 
-    def send(self, group: Group, instruction: Instruction, urgent: bool = False) -> None:
+    def send_small(
+        self, group: Group, instruction: Instruction, arrays: int, urgent: bool = False
+    ) -> None:
+        """For an instruction that names `arrays` arrays, and holds only numbers and few bytes."""
         frees = group.frees()
-        frame, cost = encode(self.gang, (frees, instruction))
         if self.journal is not None:
-            self.journal.record(group.ranks, frees, instruction, frame)
-        self.outbox.post(group, group.for_all(frame) if group.relayed else repeat(frame), urgent)
-        for link in group.links:
-            link.spent += cost
+            self.journal.record(group.ranks, frees, instruction, 64 + 6 * (arrays + len(frees)))
+        self._room -= MIN_COST
+        self.outbox.hold(group, (frees, instruction), urgent)
         if frees:
             group.settle(len(frees))
 
-    def send_each(
-        self, group: Group, instructions: Sequence[Instruction], urgent: bool = False
+    def send(
+        self, group: Group, sent: Instruction | list[Instruction], urgent: bool = False
     ) -> None:
-        """Sends each of the group's ranks its own form of one instruction."""
+        """Sends one instruction. A list has its form for each of the group's ranks."""
         frees = group.frees()
-        encoded = [encode(self.gang, (frees, instruction)) for instruction in instructions]
+        each = isinstance(sent, list)
+        encoded = [encode(self.gang, (frees, form)) for form in (sent if each else [sent])]
+        frames, costs = zip(*encoded, strict=True)
         if self.journal is not None:
-            pieces = [piece for frame, _ in encoded for piece in frame]
-            self.journal.record(group.ranks, frees, list(instructions), pieces)
-        frames = [frame for frame, _ in encoded]
-        self.outbox.post(group, group.for_each(frames) if group.relayed else frames, urgent)
-        for link, (_, cost) in zip(group.links, encoded, strict=True):
+            pickled = sum(len(frame[0]) for frame in frames)
+            blobs = sum(len(piece) for frame in frames for piece in frame[1:])
+            self.journal.record(group.ranks, frees, sent, pickled, blobs)
+        self._room -= max(costs)
+        self.outbox.post(group, group.for_each(frames) if each else group.for_all(*frames), urgent)
+        for link, cost in zip(group.links, cycle(costs)):
             link.spent += cost
         if frees:
             group.settle(len(frees))
@@ -119,10 +126,11 @@ class Stream:
         self, gang: int, members: Sequence[Member], connections: Sequence[socket.socket]
     ) -> None:
         """Turns to a new gang. The caller holds `order`, and has paused the inbox."""
-        self.gang, self.members = gang, members
+        self.gang, self.members, self._room = gang, members, 0
         for route in self.routes:
             route.socket.close()
-        self.routes = self.outbox.routes = connect(self.links, connections, gang)
+        self.routes = connect(self.links, connections, gang)
+        self.outbox.reconnect(self.routes)
         for group in self._groups.values():
             group.follow_links()
 
@@ -152,8 +160,12 @@ class Stream:
         *,
         outputs: int = 0,
         request: Request | None = None,
+        small: int = 0,
     ) -> int:
-        """The part of sending that needs `order`, for all but the hot path. Returns its seq."""
+        """The part of sending that needs `order`, for all but the hot path. Returns its seq.
+
+        `small` is the number of arrays, for an instruction that suits `send_small`.
+        """
         site = self.sites.here()
         with self.order:
             seq = self.reserve(outputs)
@@ -163,8 +175,9 @@ class Stream:
                 self.inbox.expect(request)
             try:
                 if callable(fields):
-                    each = [(op, seq, site, *fields(rank)) for rank in group.ranks]
-                    self.send_each(group, each, urgent)
+                    self.send(group, [(op, seq, site, *fields(r)) for r in group.ranks], urgent)
+                elif small:
+                    self.send_small(group, (op, seq, site, *fields), small, urgent)
                 else:
                     self.send(group, (op, seq, site, *fields), urgent)
             except Exception:  # it could not be encoded, so nothing left

@@ -1,7 +1,7 @@
 """What the driver and a worker say to each other.
 
-The driver sends `(frees, instruction)`. An instruction is the plain tuple `(op, seq, site, ...)`,
-which pickles several times faster than a class and can be replayed as it is. `seq` orders all of
+The driver sends `(frees, instruction)`, or a list of them. An instruction is the plain tuple
+`(op, seq, site, ...)`, which pickles several times faster than a class. `seq` orders all of
 a cluster's instructions, and `site` stands for the user's line. Arrays and programs take their
 ids from the same counter: an instruction that makes n of them names them seq + 1 to seq + n.
 `frees` lists ids to drop first. A worker ignores those it does not hold.

@@ -8,7 +8,8 @@ import io
 import pickle
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any
 from zlib import crc32
 
@@ -164,6 +165,15 @@ class Receiver:
                 return False
             self._filled, self._current = [], self._current + 1
         return True
+
+
+def unbatched(received: Iterable[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+    """A driver's messages one by one, with their costs. A list is a batch of small ones."""
+    for message, cost in received:
+        if type(message) is list:
+            yield from zip(message, repeat(MIN_COST))
+        else:
+            yield message, cost
 
 
 def _loads(body: bytearray, blobs: list[memoryview] | None) -> Any:
