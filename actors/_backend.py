@@ -48,7 +48,8 @@ def _as_batch() -> Iterator[None]:
     """A thread that is started here does not take the processor from another when it wakes.
 
     Gloo's thread spins on a lock that the sending thread holds. If it displaces that thread, it
-    spins for a whole time slice, and a small all-reduce takes milliseconds.
+    spins for a whole time slice, and a small all-reduce takes milliseconds. XLA's compute threads
+    would displace the one that hands them work, which adds a fifth to a step of a millisecond.
     """
     usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
     with contextlib.ExitStack() as stack:
@@ -70,9 +71,10 @@ def open_device(
         _bypass_proxy(coordinator)
         _jax.join_gang(coordinator, process, processes, HEARTBEAT_SECONDS, _JOIN_SECONDS)
         drop_gloo_greetings()
-        _jax.bind_gloo(address, _as_batch)
+        _jax.bind_gloo(address)
     _jax.prepare_to_execute()
-    devices = jax.local_devices()
+    with _as_batch() if platform == "cpu" else contextlib.nullcontext():
+        devices = jax.local_devices()
     # JAX passes over a CUDA back end in silence where it sees no GPU.
     if devices[0].platform != platform:
         raise RuntimeError(

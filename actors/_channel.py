@@ -3,6 +3,7 @@
 import collections
 import io
 import os
+import select
 import socket
 import sys
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 from xla_orch.protocol import _wire
 from xla_orch.protocol._instructions import CREDIT, EXECUTE, FETCH, PRINT
 
-_MORE = getattr(socket, "MSG_MORE", 0)
+_CORK = getattr(socket, "TCP_CORK", None)
 _HOLD = 0.02  # seconds
 _BRIEF = (EXECUTE, FETCH)
 
@@ -29,21 +30,28 @@ class Channel:
         self._gang = gang
         self._held_since = self._replied_at = 0.0
         self._receiver = _wire.Receiver(connection, gang)
+        self._arrivals = select.poll()
+        self._arrivals.register(connection, select.POLLIN)
         self._sending = threading.RLock()
 
     def receive(self) -> None:
         """Waits for bytes, and queues the instructions that they complete."""
-        if self._held_since:
-            self._held_since = 0.0
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # sends what is held
+        if self._held_since and (
+            time.perf_counter() - self._held_since > _HOLD or not self._arrivals.poll(0)
+        ):
+            self._release()
         self._receiver.receive()
         self.queue.extend(_wire.unbatched(self._receiver.messages()))
+        if self._held_since and not self._is_brief():
+            self._release()
 
-    def send(self, kind: int, seq: int, value: Any, flags: int = 0) -> None:
+    def send(self, kind: int, seq: int, value: Any, hold: bool = False) -> None:
         with self._sending:
             taken = self.taken
             self.grant_at = taken + _wire.GRANT_EVERY  # every message grants credit
-            _wire.send(self._socket, self._gang, (kind, seq, taken, value), flags)
+            _wire.send(self._socket, self._gang, (kind, seq, taken, value))
+            if self._held_since and not hold:
+                self._release()
 
     def send_soon(self, kind: int, seq: int, value: Any) -> None:
         """For the serving thread. While short steps follow, the driver is woken once for many.
@@ -51,10 +59,21 @@ class Channel:
         The kernel holds the bytes, and sends them by itself after 0.2 s if this thread is stuck.
         """
         now = time.perf_counter()
-        since, self._replied_at = self._held_since or self._replied_at, now
-        hold = bool(self.queue) and self.queue[0][0][1][0] in _BRIEF and now - since < _HOLD
-        self._held_since = since if hold else 0.0
-        self.send(kind, seq, value, _MORE if hold else 0)
+        with self._sending:
+            since, self._replied_at = self._held_since or self._replied_at, now
+            hold = now - since < _HOLD and self._is_brief()
+            if hold and not self._held_since and _CORK:
+                self._socket.setsockopt(socket.IPPROTO_TCP, _CORK, 1)
+                self._held_since = since
+            self.send(kind, seq, value, hold)
+
+    def _is_brief(self) -> bool:
+        return not self.queue or self.queue[0][0][1][0] in _BRIEF
+
+    def _release(self) -> None:
+        with self._sending:
+            self._held_since = 0.0
+            self._socket.setsockopt(socket.IPPROTO_TCP, _CORK or 0, 0)
 
     def close(self) -> None:
         self._socket.close()

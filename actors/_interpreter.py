@@ -27,6 +27,7 @@ from xla_orch.actors._state import Instruction, State
 from xla_orch.actors._transfers import Transfers
 from xla_orch.protocol import _instructions as ops
 from xla_orch.protocol._instructions import Health
+from xla_orch.protocol._ring import Reader
 from xla_orch.protocol._shared import can_reach
 from xla_orch.protocol._wire import ProtocolError
 
@@ -59,7 +60,7 @@ class Interpreter:
             ops.RESUME: lambda instruction: None,
             ops.COMPILE: compiler.compile,
             ops.LOAD: compiler.load,
-            ops.SHARE: lambda told: state.reply(told[1], can_reach(*told[3:])),
+            ops.SHARE: self._share,
             ops.STATS: self._stats,
             **Checkpoints(state).handlers,
             **Snapshots(state, compiler).handlers,
@@ -110,6 +111,16 @@ class Interpreter:
             pass
         finally:
             channel.close()
+
+    def _share(self, instruction: Instruction) -> None:
+        _, seq, _, lender, path, token, ring = instruction
+        state = self.state
+        try:
+            if reached := can_reach(lender, path, token):
+                state.ring = Reader(ring, state.rank)
+        except OSError:
+            reached = False
+        state.reply(seq, reached)
 
     def _stats(self, instruction: Instruction) -> None:
         state = self.state

@@ -9,7 +9,7 @@ from xla_orch import _jax
 from xla_orch.actors._effort import has_collectives
 from xla_orch.actors._state import Instruction, State
 from xla_orch.protocol import _shared
-from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding
+from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding, shard_index
 from xla_orch.protocol._instructions import REPLY
 from xla_orch.protocol._programs import Binary, Program
 
@@ -39,9 +39,20 @@ class Loaded:
         self.tokens = [device.putter(_TOKEN, mesh)(b"") for _ in range(program.tokens)]
         outputs = [_TOKEN] * program.tokens + _placed(program.outputs, binary.outputs)
         self.handlers = [device.handler(array, mesh) for array in outputs]
-        self.putters: list[Callable[[Any], Any]] = [
-            device.putter(array, mesh) for array in _placed(program.inputs, binary.inputs)
-        ]
+        self._inputs = _placed(program.inputs, binary.inputs)
+        self._state, self._mesh = state, mesh
+        self._putters: dict[int, tuple[Callable[[Any], Any], tuple[Any, ...]]] = {}
+
+    def put(self, position: int, data: Any) -> Any:
+        """An input from the host. `data` is this rank's bytes, or a position in the ring."""
+        state = self._state
+        if position not in self._putters:
+            array, mesh = self._inputs[position], self._mesh
+            index = shard_index(array, mesh, mesh.ranks.index(state.rank))
+            part = array.stored_shape, array.stored_dtype, index
+            self._putters[position] = state.device.putter(array, mesh), part
+        put, part = self._putters[position]
+        return put(state.ring.take(data, *part) if type(data) is int else data)
 
 
 def _placed(arrays: tuple[ArraySpec, ...], shardings: tuple[Sharding, ...]) -> list[ArraySpec]:
@@ -64,9 +75,11 @@ class Runner:
             with state.trial(program_id):
                 return self.execute(instruction)
         try:
+            # First, so that the ring is read even if an array is missing.
+            hosted = from_host and [(at, program.put(at, data)) for at, data in from_host]
             inputs = state.lookup(ids)
-            for position, data in from_host:
-                inputs.insert(position, program.putters[position](data))
+            for position, array in hosted:
+                inputs.insert(position, array)
             if program.donated:
                 self._give_up(program, ids, from_host)
             tokens = program.tokens

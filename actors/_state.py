@@ -14,6 +14,7 @@ from xla_orch.actors._effort import Effort
 from xla_orch.actors._timing import Timings
 from xla_orch.actors._watcher import Watcher
 from xla_orch.protocol._instructions import FAULT, REPLY, TRIAL, Fault
+from xla_orch.protocol._ring import Reader
 
 Instruction = tuple[Any, ...]
 
@@ -29,6 +30,8 @@ class Spoiled(Exception):
 
 
 class State:
+    ring: Reader  # on the driver's host
+
     def __init__(self, rank: int, device: Device, channel: Channel, watch: bool) -> None:
         self.rank = rank
         self.device = device

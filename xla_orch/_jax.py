@@ -410,16 +410,12 @@ def join_gang(address: str, process: int, processes: int, heartbeat: int, timeou
     state.process_id, state.num_processes = process, processes
 
 
-def bind_gloo(host: str, starting: Callable[[], Any] = contextlib.nullcontext) -> None:
-    """Has CPU collectives use `host`, and not whatever the machine's name resolves to.
-
-    Gloo's thread is started within `starting()`.
-    """
+def bind_gloo(host: str) -> None:
+    """Has CPU collectives use `host`, and not whatever the machine's name resolves to."""
 
     def make_client() -> Any:
         client = distributed.global_state.client
-        with starting():
-            collectives = native.make_gloo_tcp_collectives(distributed_client=client, hostname=host)
+        collectives = native.make_gloo_tcp_collectives(distributed_client=client, hostname=host)
         return bridge.make_cpu_client(collectives=collectives)
 
     bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

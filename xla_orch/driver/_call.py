@@ -11,9 +11,11 @@ from xla_orch import _jax
 from xla_orch._errors import ConfigError
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._leaves import capture, check_live
+from xla_orch.frontends._host import stored
 from xla_orch.protocol._arrays import ArraySpec, Sharding, canonical, same_placement
 from xla_orch.protocol._instructions import EXECUTE
 from xla_orch.protocol._programs import Program
+from xla_orch.protocol._ring import WORTH_WRITING
 
 if TYPE_CHECKING:
     from xla_orch.driver._compiler import Executable
@@ -56,9 +58,15 @@ class Call:
                 self._on_host.append(
                     (position, leaf, mesh._type(array._replace(sharding=sharding)))
                 )
+        self._positions = [position for position, _, _ in self._on_host]
         self._all_on_device = len(self._on_device) == len(leaves)
         self._split = any(len(placed.pieces) > 1 for _, _, placed in self._on_host)
-        self._small = not self._split and all(p.nbytes <= _FEW_BYTES for _, _, p in self._on_host)
+        sizes = [placed.nbytes for _, _, placed in self._on_host]
+        self._small = not self._split and max(sizes, default=0) <= _FEW_BYTES
+        self._lender = mesh.cluster._lender
+        self._by_ring = (
+            not self._small and sum(sizes) <= WORTH_WRITING and self._lender.reaches(mesh.ranks)
+        )
 
         self._donated = [
             leaf for i in program.donated if type(leaves[leaf := program.kept[i]]) is Array
@@ -78,12 +86,12 @@ class Call:
         stream, group, outputs = self._stream, self._group, self._outputs
         # Waiting comes first: after an interrupt there, nothing has been sent or donated.
         stream.admit(group)
+        small = self._small
         captured: Any = ()
         if self._on_host:
-            captured = [
-                (position, capture(leaves[leaf], placed, group.ranks))
-                for position, leaf, placed in self._on_host
-            ]
+            values = [stored(leaves[leaf], t.array, t.stored_dtype) for _, leaf, t in self._on_host]
+            if not self._by_ring:
+                captured = self._capture(values)
         handles = leaves if self._all_on_device else [leaves[leaf] for leaf in self._on_device]
         seq, ids, results = 0, [], []
         try:
@@ -91,12 +99,18 @@ class Call:
                 ids = [handle._id for handle in handles]
                 if not all(ids) or (self._donated and len(set(ids)) < len(ids)):
                     self._check(leaves)
+                if self._by_ring:
+                    ring = self._lender.ring
+                    if places := ring and ring.write(group.ranks, values):
+                        small, captured = True, list(zip(self._positions, places, strict=True))
+                    else:
+                        captured = self._capture(values)
                 made_id = seq = stream.reserve(len(outputs))
                 for leaf, dead in zip(self._donated, self._dead):  # noqa: B905
                     handle = leaves[leaf]
                     handle._id, handle._type = 0, dead
                 instruction = (EXECUTE, seq, site, self._program_id, ids, captured)
-                if self._small:
+                if small:
                     stream.send_small(group, instruction, len(leaves))
                 elif self._split:
                     stream.send(group, _by_rank(instruction, len(group.ranks)))
@@ -115,6 +129,12 @@ class Call:
         if self._checks != (False, False):
             self._check_values(results)
         return self._unflatten(results)
+
+    def _capture(self, values: list[np.ndarray]) -> list[tuple[int, Any]]:
+        return [
+            (position, capture(value, placed, self._group.ranks))
+            for value, (position, _, placed) in zip(values, self._on_host, strict=True)
+        ]
 
     def _check(self, leaves: list[Any]) -> None:
         """Another thread may have just deleted an argument, or one may have been passed twice."""

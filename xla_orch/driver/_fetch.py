@@ -19,6 +19,7 @@ from xla_orch.driver._stream import Stream
 from xla_orch.protocol._instructions import FETCH
 
 _flatten = jax.tree_util.default_registry.flatten
+_BACKLOG = 8  # futures. With fewer, the driver may be waiting for one before its next call.
 
 
 class _Part:
@@ -49,7 +50,8 @@ class _Part:
                     "the array" if tree is leaves[position] else leaf_namer(tree, "tree")(position)
                 )
                 check_live(leaves[position], name)
-            fields = (ids, senders, self.request.then is not None, data and self._borrow())
+            can_wait = self.request.then is not None and len(self.stream.inbox.futures) >= _BACKLOG
+            fields = (ids, senders, can_wait, data and self._borrow())
             small = 0 if self.loans else len(ids)
             self.stream.submit(self.group, FETCH, fields, request=self.request, small=small)
 

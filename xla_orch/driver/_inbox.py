@@ -63,7 +63,7 @@ class Inbox:
         self.resume(routes, blame)
         self._interrupted = False  # receivers may hold messages that were not delivered
         self._sleepers: dict[Any, Callable[[], bool]] = {}  # a lock to release, and when
-        self._futures: set[int] = set()
+        self.futures: set[int] = set()  # the pending requests that no thread waits for
         self._ready: collections.deque[Request] = collections.deque()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="xla_orch-inbox", daemon=True)
@@ -90,27 +90,27 @@ class Inbox:
         """Called under the outbox's order, before the instruction is posted."""
         self.pending[request.seq] = request
         if request.then:
-            self._futures.add(request.seq)
-            if len(self._futures) == 1:
+            self.futures.add(request.seq)
+            if len(self.futures) == 1:
                 self._wake.put(None)
         if self.failure:
             self._finish(request, self.failure)
 
     def forget(self, seq: int) -> None:
         self.pending.pop(seq, None)
-        self._futures.discard(seq)
+        self.futures.discard(seq)
 
     def wait(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         """Reads, or sleeps while another thread does, until `done`. False if time ran out."""
         deadline = None if timeout is None else time.monotonic() + timeout
         # While futures wait, the background thread has to wake for each reply in any case.
-        may_read = not self._futures or threading.current_thread() is self._thread
+        may_read = not self.futures or threading.current_thread() is self._thread
         while not done():
             seconds = _TURN if deadline is None else min(_TURN, deadline - time.monotonic())
             if (may_read or seconds <= 0) and self._turn(max(seconds, 0)) is not None:
-                may_read = not self._futures or threading.current_thread() is self._thread
+                may_read = not self.futures or threading.current_thread() is self._thread
             elif seconds > 0:
-                may_read = not self._sleep(done, seconds) or not self._futures
+                may_read = not self._sleep(done, seconds) or not self.futures
             if seconds <= 0:
                 return done()
         return True
@@ -135,7 +135,7 @@ class Inbox:
         lock.acquire()
         try:
             self._sleepers[lock] = done
-            if done() or (self._reader is None and not self._futures):
+            if done() or (self._reader is None and not self.futures):
                 return True
             return lock.acquire(timeout=seconds)
         finally:
@@ -166,7 +166,7 @@ class Inbox:
                 self._reader = None
         if self._sleepers:
             for lock, done in list(self._sleepers.items()):
-                if (not self._futures or done()) and self._sleepers.pop(lock, None) is not None:
+                if (not self.futures or done()) and self._sleepers.pop(lock, None) is not None:
                     lock.release()
         return len(events)
 
@@ -241,7 +241,7 @@ class Inbox:
             while self._ready:
                 request = self._ready.popleft()
                 then, request.then = request.then, None
-                self._futures.discard(request.seq)
+                self.futures.discard(request.seq)
                 try:
                     if then:
                         then(request)
@@ -250,7 +250,7 @@ class Inbox:
                 del request, then
             if self.failure:
                 self.end(self.failure)
-            elif self._futures or self.blame.since is not None:
+            elif self.futures or self.blame.since is not None:
                 if self._turn(_TURN) is None:
                     self._nap(_TURN)
             elif not self._nap(_IDLE):

@@ -19,7 +19,7 @@ import numpy as np
 
 from xla_orch.driver._inbox import Request
 from xla_orch.driver._stream import Stream
-from xla_orch.protocol import _shared
+from xla_orch.protocol import _ring, _shared
 from xla_orch.protocol._instructions import SHARE
 from xla_orch.protocol._shared import HEADER, SENT, Place
 
@@ -110,13 +110,17 @@ class Lender:
         self._copiers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "xla_orch-copy")
         self._sweeping = False
         self._probe: Any = None
+        self.ring: _ring.Writer | None = None
         # A replay needs instructions that carry their own data.
         if stream.journal is None and (identity := _shared.identity()):
             with contextlib.suppress(OSError):
                 self._token = _Segment(1)
                 self._token.flags[:16] = token = secrets.token_bytes(16)
                 everyone = stream.group(range(len(stream.links)))
-                self._probe = stream.ask(everyone, SHARE, (identity, self._token.place.path, token))
+                self._ring_file = file = _Segment(_ring.file_size(len(stream.links)) - HEADER)
+                self.ring = _ring.Writer(file.descriptor)
+                fields = (identity, self._token.place.path, token, file.place.path)
+                self._probe = stream.ask(everyone, SHARE, fields)
 
     def reaches(self, ranks: Sequence[int]) -> bool:
         return self._probe is not None and all(self._probe.replies.get(r) is True for r in ranks)
@@ -135,7 +139,7 @@ class Lender:
         return loan
 
     def close(self) -> None:
-        self._probe = None
+        self._probe = self.ring = None
         self._segments = []
         self._copiers.shutdown(wait=False)
 

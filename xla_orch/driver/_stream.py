@@ -18,7 +18,7 @@ from xla_orch.driver._inbox import Inbox, Request, faults_of
 from xla_orch.driver._journal import Journal
 from xla_orch.driver._link import Group, Link, connect
 from xla_orch.driver._outbox import Outbox
-from xla_orch.protocol._wire import MIN_COST, encode
+from xla_orch.protocol._wire import GRANT_EVERY, MIN_COST, encode
 
 Instruction = tuple[Any, ...]
 # The fields after (op, seq, site): the same for all ranks, or a function of the rank.
@@ -81,7 +81,8 @@ class Stream:
             if self._room > 0:
                 return
             self.outbox.flush()
-        if not self.inbox.wait(lambda: bool(self.inbox.failure) or room() > 0, timeout):
+        # To wake for each reply, and send one step with cold caches, costs several times as much.
+        if not self.inbox.wait(lambda: bool(self.inbox.failure) or room() >= GRANT_EVERY, timeout):
             raise TimeoutError("the workers are still busy with earlier calls, which go on")
         self.outbox.active_at = monotonic()
 

@@ -12,7 +12,8 @@ A worker sends `(kind, seq, credit, value)`. `credit` is the cost of all it has 
 from typing import NamedTuple
 
 # The fields after (op, seq, site), and the reply if there is one.
-EXECUTE = "x"  # program id, ids of the inputs on devices, [(position, bytes)] of those on the host
+# Program id, ids of the inputs on devices, [(position, bytes or a place in the ring)] of the rest.
+EXECUTE = "x"
 # Array ids, and for each a bit mask of the ranks that send it -> [bytes]. It may go on with whether
 # the reply can wait for others, and {position: (Place, shape, {rank: index})} of shared memory.
 FETCH = "f"
@@ -28,7 +29,7 @@ TRANSFER = "transfer"  # id of a PLAN, array ids, whether to drop those afterwar
 FEED = "feed"  # MeshSpec, that of the ranks that load, pickled (fn, flags); kept under the id seq
 PEEK = "peek"  # id of a FEED, first step not yet taken, step -> Preview or None, from loaders only
 BATCH = "batch"  # id of a FEED, step, (ArraySpec, ...), each loader's Preview.mark
-SHARE = "share"  # the arguments of _shared.can_reach -> bool
+SHARE = "share"  # the arguments of _shared.can_reach, the ring's path -> bool
 STATS = "stats"  # whether to drain the timeline -> Report
 
 REPLY = 0  # value: the result, or a Fault

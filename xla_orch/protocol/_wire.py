@@ -84,10 +84,10 @@ def aligned(size: int) -> memoryview:
     return memory[start : start + size].data
 
 
-def send(connection: socket.socket, gang: int, message: Any, flags: int = 0) -> None:
+def send(connection: socket.socket, gang: int, message: Any) -> None:
     """Writes one frame to a blocking socket."""
     for piece in encode(gang, message)[0]:
-        connection.sendall(piece, flags)
+        connection.sendall(piece)
 
 
 class Receiver:
