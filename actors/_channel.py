@@ -3,7 +3,6 @@
 import collections
 import io
 import os
-import select
 import socket
 import sys
 import threading
@@ -11,7 +10,8 @@ import time
 from typing import Any
 
 from xla_orch.protocol import _wire
-from xla_orch.protocol._instructions import CREDIT, EXECUTE, FETCH, PRINT
+from xla_orch.protocol._arrivals import Arrivals
+from xla_orch.protocol._instructions import CREDIT, EXECUTE, FETCH, PRINT, REPLY
 
 _CORK = getattr(socket, "TCP_CORK", None)
 _HOLD = 0.02  # seconds
@@ -30,8 +30,8 @@ class Channel:
         self._gang = gang
         self._held_since = self._replied_at = 0.0
         self._receiver = _wire.Receiver(connection, gang)
-        self._arrivals = select.poll()
-        self._arrivals.register(connection, select.POLLIN)
+        self._arrivals = Arrivals([connection.fileno()])
+        self._answered = False
         self._sending = threading.RLock()
 
     def receive(self) -> None:
@@ -40,6 +40,9 @@ class Channel:
             time.perf_counter() - self._held_since > _HOLD or not self._arrivals.poll(0)
         ):
             self._release()
+        if self._answered:
+            self._answered = False
+            self._arrivals.answer(None)
         self._receiver.receive()
         self.queue.extend(_wire.unbatched(self._receiver.messages()))
         if self._held_since and not self._is_brief():
@@ -50,6 +53,7 @@ class Channel:
             taken = self.taken
             self.grant_at = taken + _wire.GRANT_EVERY  # every message grants credit
             _wire.send(self._socket, self._gang, (kind, seq, taken, value))
+            self._answered = kind == REPLY and not hold
             if self._held_since and not hold:
                 self._release()
 

@@ -115,7 +115,7 @@ class Runner:
             ids = list(ids)
             for position, _ in from_host:
                 ids.insert(position, 0)
-        donated = [ids[position] for position in program.donated]
+        donated = ids if len(ids) == len(program.donated) else [ids[i] for i in program.donated]
         if self._reading and not all(read.isdisjoint(donated) for read in list(self._reading)):
             self._state.drain()
         drop = self._state.arrays.pop

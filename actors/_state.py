@@ -46,9 +46,8 @@ class State:
         self.effort = Effort()
 
     def lookup(self, ids: Sequence[int]) -> list[Any]:
-        arrays = self.arrays
         try:
-            return [arrays[array_id] for array_id in ids]
+            return list(map(self.arrays.__getitem__, ids))
         except KeyError as missing:
             if isinstance(fault := self.objects.get(missing.args[0]), Fault):
                 raise Spoiled(fault) from None

@@ -378,9 +378,8 @@ def local_shard(array: Any) -> jax.Array:
     return array._arrays[0]
 
 
-def release_adopted() -> None:
-    """Lets go of the NumPy memory of freed arrays, which JAX otherwise does at some later call."""
-    native.collect_garbage()
+# Lets go of the NumPy memory of freed arrays, which JAX otherwise does at some later call.
+release_adopted: Callable[[], None] = native.collect_garbage
 
 
 # Back ends

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
+from xla_orch.protocol import _ring
 
 BIG = np.random.default_rng(0).random((2048, 2048), np.float32)
 
@@ -79,3 +80,49 @@ def test_shared_memory_is_reused_and_then_given_up(cluster, monkeypatch):
     while lender._segments:  # pytest-timeout ends this
         time.sleep(0.1)
     np.testing.assert_array_equal(held, BIG)
+
+
+@pytest.mark.core
+def test_host_arguments_survive_the_turns_of_the_ring(cluster):
+    meshes = cluster.mesh({"a": 2, "b": 2}), cluster.mesh({"a": 1, "b": 2}, ranks=[3, 1])
+    specs = P(), P(None, "b"), P("b", "a"), P()
+    steps = [
+        mesh.jit(lambda *xs: [x + 0 for x in xs[1:]], in_shardings=specs, keep_unused=True)
+        for mesh in meshes
+    ]
+    rng, sent = np.random.default_rng(0), []
+    buffer = np.empty((256, 768), np.float32)
+    for turn in range(120):  # three times round
+        buffer[:] = BIG[turn : turn + 256, :768]
+        odd = rng.integers(99, size=(4, 6)).astype(jnp.bfloat16).T
+        values = [buffer, odd, np.float32(turn)]
+        results = steps[turn % 3 == 0](np.zeros((0, 3)), *values)
+        sent.append((xo.get_async(results), [np.array(value) for value in values]))
+    for future, values in sent:
+        for found, value in zip(future.result(), values, strict=True):
+            np.testing.assert_array_equal(found, value, strict=True)
+    if cluster._lender.reaches(meshes[0].ranks):
+        assert cluster._lender.ring._head > _ring.SIZE
+
+
+def test_a_full_ring_is_not_overwritten(cluster):
+    mesh = cluster.mesh({"data": 2}, ranks=[0, 1])
+    step = mesh.jit(lambda x: x[:, 0], in_shardings=P("data"))
+    batch = np.zeros((2, 1 << 17), np.float32)
+    xo.get(step(batch))
+    os.kill(cluster.workers[1].pid, signal.SIGSTOP)
+    try:
+        results = [step(batch + turn) for turn in range(48)]
+    finally:
+        os.kill(cluster.workers[1].pid, signal.SIGCONT)
+    np.testing.assert_array_equal(xo.get(results), np.arange(48.0).repeat(2).reshape(48, 2))
+
+
+def test_a_call_with_many_results_leaves_the_collector_as_it_was(cluster):
+    step = cluster.mesh({"data": 1}, ranks=[0]).jit(lambda x: [x] * gc.get_threshold()[0])
+    assert (xo.get(step(1)[-1]), gc.isenabled()) == (1, True)
+    gc.disable()
+    try:
+        assert (xo.get(step(2)[-1]), gc.isenabled()) == (2, False)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """The hot path: one call of a loaded program, with arguments of known types."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -153,6 +154,23 @@ class Call:
         for kind in self._mesh.run(_first_invalid, inexact, *self._checks):
             if kind:
                 raise FloatingPointError(f"invalid value ({kind}) encountered in jit({self._name})")
+
+
+class WideCall(Call):
+    """For many results. A collection amid their handles would cost as much as all the rest.
+
+    The count that starts one falls again as soon as the caller drops the last step's handles.
+    """
+
+    def __call__(self, leaves: list[Any], site: int) -> Any:
+        self._stream.admit(self._group)
+        if not gc.isenabled():
+            return super().__call__(leaves, site)
+        try:
+            gc.disable()
+            return super().__call__(leaves, site)
+        finally:
+            gc.enable()
 
 
 def _by_rank(instruction: tuple[Any, ...], ranks: int) -> list[tuple[Any, ...]]:

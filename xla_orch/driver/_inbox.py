@@ -11,7 +11,6 @@ step of a delivery can be repeated.
 import collections
 import logging
 import queue
-import select
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ from typing import Any
 from xla_orch._errors import Error
 from xla_orch.driver._blame import Blame
 from xla_orch.driver._link import Link, Route
+from xla_orch.protocol._arrivals import Arrivals
 from xla_orch.protocol._instructions import FAULT, PRINT, REPLY, TRIAL, Fault
 from xla_orch.protocol._wire import WINDOW
 
@@ -81,9 +81,7 @@ class Inbox:
         """Reads from a new gang."""
         self.blame = blame
         self._routes = {route.socket.fileno(): route for route in routes}
-        self._poll = select.poll()
-        for descriptor in self._routes:
-            self._poll.register(descriptor, select.POLLIN)
+        self._arrivals = Arrivals(list(self._routes))
         self._heir = self._reader = None
 
     def expect(self, request: Request) -> None:
@@ -154,7 +152,8 @@ class Inbox:
                 for route in list(self._routes.values()):
                     self._read(route, receive=False)
                 self._interrupted, seconds = False, 0
-            events = self._poll.poll(seconds * 1000)
+            awaited = seconds and self.pending and not self.futures
+            events = (self._arrivals.answer if awaited else self._arrivals.poll)(seconds * 1000)
             self._interrupted = True
             for descriptor, _ in events:
                 self._read(self._routes[descriptor])
@@ -193,7 +192,7 @@ class Inbox:
             for link in route.links:
                 self.blame.lost(link.rank, f"its connection ended ({error})")
             for descriptor in [d for d, other in self._routes.items() if other is route]:
-                self._poll.unregister(descriptor)
+                self._arrivals.unregister(descriptor)
                 del self._routes[descriptor]
 
     def _deliver(self, links: Sequence[Link], kind: int, seq: int, credit: int, value: Any) -> bool:

@@ -17,7 +17,7 @@ from xla_orch.protocol._wire import MIN_COST, encode
 _GAP = 100e-6
 _GAP_PER_RANK = 0.5e-6
 _BURST = 16
-_BATCH = 48
+_BATCH = 64
 _TICK_MS = 2
 
 _END, _ALL = slice(1 << 62, None), slice(None)

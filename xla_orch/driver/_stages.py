@@ -1,6 +1,7 @@
 """A function's stages for one set of argument types: lowered, then compiled."""
 
 import dataclasses
+import gc
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import jax
 
 from xla_orch import _jax
 from xla_orch.driver._array import Array
-from xla_orch.driver._call import Call
+from xla_orch.driver._call import Call, WideCall
 from xla_orch.driver._leaves import check_on, host_signature
 from xla_orch.frontends._host import host_spec
 from xla_orch.frontends._types import jax_sharding, shape_dtype_struct
@@ -129,7 +130,8 @@ class Compiled:
         return call(leaves, self._mesh._stream.sites.here())
 
     def _bind(self, leaves: Sequence[Any]) -> Call:
-        return Call(self._mesh, self._program, self._executable, self._out_tree, leaves)
+        kind = WideCall if len(self._program.outputs) >= gc.get_threshold()[0] > 0 else Call
+        return kind(self._mesh, self._program, self._executable, self._out_tree, leaves)
 
     def _check(self, tree: Any, leaves: Sequence[Any]) -> None:
         function = self._program.name

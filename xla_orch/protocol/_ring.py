@@ -70,7 +70,7 @@ class Reader(_Ring):
         self, position: int, shape: tuple[int, ...], dtype: np.dtype, index: tuple[slice, ...]
     ) -> memoryview:
         """A copy of a part of the array at `position`."""
-        part = np.ndarray(shape, dtype, self._data, position % SIZE)[*index, ...]
+        part = np.ndarray(shape, dtype, self._data, position % SIZE)[index]
         copy = aligned(part.nbytes)
         np.ndarray(part.shape, dtype, copy)[...] = part
         self._done[self._rank] = position + 1

@@ -27,7 +27,7 @@ _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead 
 # instructions, or 64 MiB and one instruction, behind the driver.
 MIN_COST = 1 << 18
 WINDOW = 256 * MIN_COST
-GRANT_EVERY = WINDOW // 4
+GRANT_EVERY = WINDOW // 2
 BLOB_SIZE = 1 << 14  # below this, a copy into the pickle is cheaper than a blob
 
 
