@@ -107,5 +107,7 @@ class Timings:
             self._spans -= len(self._runs.popleft()[2])
 
 
-def _buckets(seconds: np.ndarray) -> list[int]:
-    return np.rint(np.log(np.maximum(seconds, 1e-9)) * BUCKETS_PER_E).astype(int).tolist()
+def _buckets(seconds: np.ndarray) -> dict[int, int]:
+    each = np.rint(np.log(np.maximum(seconds, 1e-9)) * BUCKETS_PER_E).astype(int)
+    buckets, counts = np.unique(each, return_counts=True)
+    return dict(zip(buckets.tolist(), counts.tolist(), strict=True))

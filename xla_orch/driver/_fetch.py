@@ -1,7 +1,7 @@
 """Brings arrays to the driver: one message to each worker and one reply, however many they are."""
 
 import copy
-import threading
+import functools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -40,7 +40,6 @@ class _Part:
         self.loans: dict[int, Loan] = {}  # for large arrays, by their place among `types`
 
     def send(self, tree: Any, leaves: list[Any], data: bool) -> None:
-        self.stream.admit(self.group)
         senders = [array_type.senders for array_type in self.types] if data else ()
         with self.stream.order:
             ids = [leaves[position]._id for position in self.positions]
@@ -68,7 +67,7 @@ class _Part:
 
     def collect(self, values: list[Any], timeout: float | None = None) -> None:
         replies = self.stream.results(self.request, timeout)
-        shards = {rank: iter(reply) for rank, reply in replies.items()}
+        shards = {rank: iter(reply) for rank, reply in replies.items() if reply}
         for i, (position, array_type) in enumerate(zip(self.positions, self.types, strict=True)):
             values[position] = _assemble(array_type, shards, self.loans.pop(i, None))
 
@@ -144,21 +143,46 @@ class _Result(Future[Any]):
 
     _on_read: Callable[[], Any] | None = None
 
-    def collect(self, part: _Part, values: list[Any]) -> None:
+    def __init__(self, parts: list[_Part], values: list[Any], structure: Any) -> None:
+        super().__init__()
+        self._awaited: Any = parts, values, structure
+        self._missing = list(range(len(parts) or 1))
+
+    def _arrived(self, _: Request | None) -> None:
+        """Each cluster calls this from a thread of its own."""
+        if self._missing.pop():
+            return
+        (parts, values, structure), self._awaited = self._awaited, None
+        if not self.set_running_or_notify_cancel():
+            return
+        try:
+            for part in parts:
+                self._collect(part, values)
+            result = structure.unflatten(values)
+        except Exception as error:
+            self.set_exception(error)
+        else:
+            self.set_result(result)
+
+    def _collect(self, part: _Part, values: list[Any]) -> None:
         stream = part.stream
         if failure := part.request.failure:
-            self._on_read = lambda: setattr(stream, "reported", True)
+            self._on_read = functools.partial(setattr, stream, "reported", True)
             raise copy.copy(failure)
         try:
             part.collect(values)
         except Error as error:
             stream.unread[text := str(error)] = error
-            self._on_read = lambda: stream.unread.pop(text, None)
+            self._on_read = functools.partial(stream.unread.pop, text, None)
             raise
 
     def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
-        return super().result()
+        try:
+            return super().result(timeout)
+        except Error:
+            if self._on_read:
+                self._on_read()
+            raise
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -171,27 +195,11 @@ def get_async(tree: Any) -> Future[Any]:
     """As `get`, without waiting. The arrays may be donated or dropped at once."""
     leaves, structure = _flatten(tree)
     parts = _parts(leaves)
-    values = [None if type(leaf) is Array else leaf for leaf in leaves]
-    future = _Result()
-    lock, waiting = threading.Lock(), [len(parts)]
-
-    def arrived(_: Request | None) -> None:
-        with lock:  # each cluster calls from a thread of its own
-            waiting[0] -= 1
-            if waiting[0] > 0 or not future.set_running_or_notify_cancel():
-                return
-        try:
-            for part in parts:
-                future.collect(part, values)
-            result = structure.unflatten(values)
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
-
+    future = _Result(parts, [None if type(leaf) is Array else leaf for leaf in leaves], structure)
     for part in parts:
-        part.request.then = arrived
+        part.request.then = future._arrived
+        part.stream.admit(part.group)
         part.send(tree, leaves, True)
     if not parts:
-        arrived(None)
+        future._arrived(None)
     return future

@@ -96,7 +96,7 @@ class Stream:
         self, group: Group, instruction: Instruction, arrays: int, urgent: bool = False
     ) -> None:
         """For an instruction that names `arrays` arrays, and holds only numbers and few bytes."""
-        frees = group.frees()
+        frees = group.frees() if group.freed or group.overlapping else ()
         if self.journal is not None:
             self.journal.record(group.ranks, frees, instruction, 64 + 6 * (arrays + len(frees)))
         self._room -= MIN_COST
