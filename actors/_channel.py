@@ -37,12 +37,12 @@ class Channel:
     def receive(self) -> None:
         """Waits for bytes, and queues the instructions that they complete."""
         if self._held_since and (
-            time.perf_counter() - self._held_since > _HOLD or not self._arrivals.poll(0)
+            time.perf_counter() - self._held_since > _HOLD or not self._arrivals.wait(0)
         ):
             self._release()
         if self._answered:
             self._answered = False
-            self._arrivals.answer(None)
+            self._arrivals.expect(_HOLD)
         self._receiver.receive()
         self.queue.extend(_wire.unbatched(self._receiver.messages()))
         if self._held_since and not self._is_brief():

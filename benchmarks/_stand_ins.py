@@ -67,8 +67,10 @@ def serve(hosts: Sequence[socket.socket], per_host: int) -> None:
                 near, far = zip(*(connected_pair(listener) for _ in range(per_host)), strict=True)
                 fan = Fan(0, host, near)
             ranks = enumerate(far, number * per_host)
-            served[host.fileno()] = fan, [StandIn(r, s, _wire.Receiver(s, 0)) for r, s in ranks]
-            poll.register(host, select.POLLIN)
+            together = fan, [StandIn(rank, end, _wire.Receiver(end, 0)) for rank, end in ranks]
+            for end in (host, *far):
+                served[end.fileno()] = together
+                poll.register(end, select.POLLIN)
     while True:
         for descriptor, _ in poll.poll():
             fan, workers = served[descriptor]

@@ -45,7 +45,7 @@ def bare(cache: str) -> tuple[float, float]:
     peers = _peers.start(WORKERS, cache)
     loss = ray.get([peer.__ray_call__.remote(first_step) for peer in peers])[0]
     seconds = time.perf_counter() - start
-    for peer in peers:
+    for peer in reversed(peers):  # the others would abort loudly without the first
         ray.kill(peer)
     return seconds, loss
 

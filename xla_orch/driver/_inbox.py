@@ -26,6 +26,7 @@ from xla_orch.protocol._wire import WINDOW
 
 _TURN = 0.05  # the longest that a reader or a sleeper goes without looking around
 _IDLE = 0.2
+_EAGER_UP_TO = 8  # workers. With more, to stay awake for their replies costs more than it saves.
 
 _log = logging.getLogger("xla_orch")
 
@@ -82,6 +83,7 @@ class Inbox:
         self.blame = blame
         self._routes = {route.socket.fileno(): route for route in routes}
         self._arrivals = Arrivals(list(self._routes))
+        self._eager = sum(len(route.links) for route in routes) <= _EAGER_UP_TO
         self._heir = self._reader = None
 
     def expect(self, request: Request) -> None:
@@ -152,8 +154,8 @@ class Inbox:
                 for route in list(self._routes.values()):
                     self._read(route, receive=False)
                 self._interrupted, seconds = False, 0
-            awaited = seconds and self.pending and not self.futures
-            events = (self._arrivals.answer if awaited else self._arrivals.poll)(seconds * 1000)
+            awaited = self._eager and seconds and self.pending and not self.futures
+            events = (self._arrivals.expect if awaited else self._arrivals.wait)(seconds)
             self._interrupted = True
             for descriptor, _ in events:
                 self._read(self._routes[descriptor])

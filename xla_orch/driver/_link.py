@@ -15,7 +15,6 @@ class Link:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.owed: list[int] = []  # frees that wait for a message to this rank
         self.unreported: list[Fault] = []  # failures that wait for a fetch from this rank
 
     def connect(self, route: "Route", slot: int) -> None:
@@ -55,10 +54,15 @@ def connect(links: Sequence[Link], sockets: Sequence[socket.socket], gang: int) 
 
 
 class Group:
-    """The ranks of a mesh or of a fetch, in rising order."""
+    """The ranks of a mesh or of a fetch, in rising order.
 
-    def __init__(self, links: Sequence[Link]) -> None:
+    All groups share `owed`: the frees that wait for a message to a rank.
+    """
+
+    def __init__(self, links: Sequence[Link], owed: dict[Link, list[int]]) -> None:
         self.links = links
+        self._owed = owed
+        self._members = frozenset(links)
         self.ranks = tuple(link.rank for link in links)
         self.freed: list[int] = []  # appended to by finalizers, which take no lock
         self.overlapping: list[Group] = []
@@ -101,18 +105,22 @@ class Group:
         for group in self.overlapping:
             if count := len(group.freed):
                 for link in group.links:
-                    link.owed += group.freed[:count]
+                    self._owed.setdefault(link, []).extend(group.freed[:count])
                 del group.freed[:count]
         own = self.freed[:]
         self._own = len(own)
-        owed = [link.owed for link in self.links if link.owed]
+        owed = [self._owed[link] for link in self._debtors()] if self._owed else ()
         return list(set(own).union(*owed)) if owed else own
+
+    def _debtors(self) -> list[Link]:
+        if len(self._owed) < len(self.links):
+            return [link for link in self._owed if link in self._members]
+        return [link for link in self.links if link in self._owed]
 
     def settle(self, count: int) -> None:
         """Forgets `frees` once they are on their way. To send them twice would do no harm."""
         if self.overlapping:
-            if count > self._own:
-                for link in self.links:
-                    link.owed.clear()
+            for link in self._debtors() if count > self._own else ():
+                del self._owed[link]
             count = self._own
         del self.freed[:count]

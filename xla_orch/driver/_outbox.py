@@ -32,7 +32,7 @@ class Outbox:
         self.routes = routes
         self.active_at = 0.0  # when the driver last sent or stopped waiting
         self.held: list[Any] = []
-        self._holder = Group(())
+        self._holder = Group((), {})
         self._gap = _GAP + _GAP_PER_RANK * sum(len(route.links) for route in routes)
         self._burst = 0
         self._waiting = 0  # instructions since the last send

@@ -49,13 +49,14 @@ class Stream:
         # So that a call need not look at every rank: the last group's credit, less all sent since.
         self._admitted: Group | None = None
         self._room = 0
+        self._owed: dict[Link, list[int]] = {}
         self._groups: dict[tuple[int, ...], Group] = {}
 
     def group(self, ranks: Iterable[int]) -> Group:
         key = tuple(sorted(set(ranks)))
         with self.order:
             if key not in self._groups:
-                group = Group([self.links[rank] for rank in key])
+                group = Group([self.links[rank] for rank in key], self._owed)
                 for other in self._groups.values():
                     if not set(key).isdisjoint(other.ranks):
                         other.overlapping.append(group)
@@ -71,18 +72,24 @@ class Stream:
             raise self._told(self.inbox.failure)
 
     def _await_credit(self, group: Group, timeout: float | None) -> None:
-        def room() -> int:
-            if self.journal and self.journal.full:
-                return 0
-            return min([link.limit - link.spent for link in group.links])
-
+        journal, links, ready = self.journal, group.links, 0
         with self.order:
-            self._admitted, self._room = group, room() - len(self.outbox.held) * MIN_COST
-            if self._room > 0:
+            room = min([link.limit - link.spent for link in links])
+            self._admitted, self._room = group, room - len(self.outbox.held) * MIN_COST
+            if self._room > 0 and not (journal and journal.full):
                 return
             self.outbox.flush()
-        # To wake for each reply, and send one step with cold caches, costs several times as much.
-        if not self.inbox.wait(lambda: bool(self.inbox.failure) or room() >= GRANT_EVERY, timeout):
+
+        def granted() -> bool:
+            """For many steps: to wake for each, with cold caches, costs several times as much."""
+            nonlocal ready
+            for rank in range(ready, len(links)):
+                if links[rank].limit - links[rank].spent < GRANT_EVERY:
+                    ready = rank
+                    return False
+            return not (journal and journal.full)
+
+        if not self.inbox.wait(lambda: bool(self.inbox.failure) or granted(), timeout):
             raise TimeoutError("the workers are still busy with earlier calls, which go on")
         self.outbox.active_at = monotonic()
 

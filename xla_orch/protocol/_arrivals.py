@@ -5,21 +5,30 @@ import select
 from time import perf_counter
 
 _BRISK = 400e-6  # seconds
+_FEW = 8
 
 
 class Arrivals:
     def __init__(self, descriptors: list[int]) -> None:
-        poll = select.poll()
+        # A call of poll takes time for each socket, and one of epoll only for those with news.
+        plain = len(descriptors) <= _FEW or not hasattr(select, "epoll")
+        self._poll, self._unit = (select.poll(), 1e3) if plain else (select.epoll(), 1.0)
         for descriptor in descriptors:
-            poll.register(descriptor, select.POLLIN)
-        self.poll, self.unregister = poll.poll, poll.unregister
+            self._poll.register(descriptor, select.POLLIN)
+        self.unregister = self._poll.unregister
         self._brisk = False
 
-    def answer(self, milliseconds: float | None) -> list[tuple[int, int]]:
-        """As `poll`. While answers come briskly it stays awake, since a core is slow to wake."""
+    def wait(self, seconds: float) -> list[tuple[int, int]]:
+        """The descriptors that can be read, each with its events."""
+        return self._poll.poll(seconds * self._unit)
+
+    def expect(self, seconds: float) -> list[tuple[int, int]]:
+        """As `wait`. While answers come briskly it stays awake, since a core is slow to wake."""
         start, events = perf_counter(), []
-        while self._brisk and not (events := self.poll(0)) and perf_counter() - start < _BRISK:
+        while self._brisk and not (events := self._poll.poll(0)):
+            if perf_counter() - start > _BRISK:
+                break
             os.sched_yield()
-        events = events or self.poll(milliseconds)
+        events = events or self.wait(seconds)
         self._brisk = perf_counter() - start < _BRISK
         return events
