@@ -67,6 +67,10 @@ def ours(mesh: xo.Mesh, step: _steps.Step, blocking: bool) -> Side:
     return run
 
 
+def plain_loop(peers: list[Any]) -> Side:
+    return lambda steps: max(ray.get([peer.loop.remote(steps) for peer in peers]))
+
+
 def ray_calls(peers: list[Any], step: _steps.Step, blocking: bool) -> Side:
     def run(steps: int) -> None:
         if step.batch is not None:
@@ -182,7 +186,7 @@ def main() -> None:
             ray.get([peer.prepare.remote(case) for peer in peers])
             sides = {OURS: ours(mesh, step, blocking), RAY: ray_calls(peers, step, blocking)}
             if PLAIN in wanted:
-                sides[PLAIN] = lambda steps: max(ray.get([p.loop.remote(steps) for p in peers]))
+                sides[PLAIN] = plain_loop(peers)
             if OBJECTS in wanted:
                 sides[OBJECTS] = ray_objects(peers, step)
             if MONARCH in wanted and monarch:

@@ -4,10 +4,15 @@ python benchmarks/growth.py [--steps 1000000]
 """
 
 import argparse
+import statistics
 import time
+from typing import Any
 
+import _peers
 import _steps
+import dispatch
 import psutil
+import ray
 
 import xla_orch as xo
 
@@ -18,23 +23,36 @@ def resident(cluster: xo.Cluster) -> list[float]:
     return [psutil.Process(pid).memory_info().rss / 1e6 for pid in pids]
 
 
-def chained(mesh: xo.Mesh, arrays: int, steps: int, laps: int) -> None:
-    step = _steps.add(arrays)
-    fn, state = mesh.jit(step.fn, **step.options), mesh.put(step.state, step.spec)
-    state = xo.block_until_ready(fn(state))
+def growth(before: list[float], cluster: xo.Cluster) -> str:
+    grown = [f"{b - a:+.1f}" for a, b in zip(before, resident(cluster), strict=True)]
+    return f"MB in the driver and the workers {' '.join(grown)}"
+
+
+def many_steps(mesh: xo.Mesh, steps: int, laps: int = 10) -> None:
+    run = dispatch.ours(mesh, _steps.add(1), blocking=False)
+    run(1)
     before = resident(mesh.cluster)
     for lap in range(1, laps + 1):
         start = time.perf_counter()
-        for _ in range(steps // laps):
-            state = fn(state)
-        xo.block_until_ready(state)
+        run(steps // laps)
         each = (time.perf_counter() - start) / (steps // laps) * 1e6
-        growth = [f"{b - a:+.1f}" for a, b in zip(before, resident(mesh.cluster), strict=True)]
-        print(
-            f"{arrays:6,} arrays, {lap * steps // laps:9,} steps: {each:9,.1f} us a step, "
-            f"{each / arrays:5.2f} us an array; MB in the driver and workers {' '.join(growth)}"
-        )
-    assert xo.get(state[-1])[0] == steps // laps * laps + 1
+        print(f"{lap * steps // laps:9,} steps: {each:.1f} us each; {growth(before, mesh.cluster)}")
+
+
+def many_arrays(mesh: xo.Mesh, peers: list[Any], arrays: int) -> None:
+    ray.get([peer.prepare.remote(("add", arrays)) for peer in peers])
+    run = dispatch.ours(mesh, _steps.add(arrays), blocking=False)
+    run(1)
+    before, start, steps = resident(mesh.cluster), time.process_time(), 1_000_000 // arrays
+    run(steps)
+    driver = (time.process_time() - start) / steps / arrays * 1e6
+    grown = growth(before, mesh.cluster)
+    times = dispatch.race({"ours": run, "plain": dispatch.plain_loop(peers)}, 9, 0.5)
+    ours, plain = (statistics.median(times[side]) / arrays * 1e6 for side in times)
+    print(
+        f"{arrays:6,} arrays: {ours:.1f} us each, with {driver:.2f} us of the driver's; plain loop "
+        f"{plain:.1f} us; {dispatch.ratio(times['ours'], times['plain'])} as long; {grown}"
+    )
 
 
 def main() -> None:
@@ -43,9 +61,10 @@ def main() -> None:
     steps = parser.parse_args().steps
     with xo.Cluster(devices=_steps.WORKERS, platform="cpu") as cluster:
         mesh = cluster.mesh({"data": _steps.WORKERS})
-        chained(mesh, 1, steps, laps=10)
+        many_steps(mesh, steps)
+        peers = _peers.start()
         for arrays in (100, 1_000, 10_000):
-            chained(mesh, arrays, 1_000_000 // arrays, laps=1)
+            many_arrays(mesh, peers, arrays)
 
 
 if __name__ == "__main__":
