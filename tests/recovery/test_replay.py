@@ -30,7 +30,7 @@ class Driver:
         if answers is not None:
             request = self.pending[seq] = Request(len(ranks))
             request.seq, request.replies = seq, dict(zip(ranks, answers, strict=False))
-        self.journal.record(ranks, frees, (op, seq, 0, *fields), [b""])
+        self.journal.record(ranks, frees, (op, seq, 0, *fields), 0)
         if answers is not None and answered:
             self.pending.pop(seq).done = True
 

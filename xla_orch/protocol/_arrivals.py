@@ -3,6 +3,7 @@
 import os
 import select
 from time import perf_counter
+from typing import Any
 
 _BRISK = 400e-6  # seconds
 _FEW = 8
@@ -12,7 +13,8 @@ class Arrivals:
     def __init__(self, descriptors: list[int]) -> None:
         # A call of poll takes time for each socket, and one of epoll only for those with news.
         plain = len(descriptors) <= _FEW or not hasattr(select, "epoll")
-        self._poll, self._unit = (select.poll(), 1e3) if plain else (select.epoll(), 1.0)
+        self._poll: Any = select.poll() if plain else select.epoll()
+        self._unit = 1e3 if plain else 1.0
         for descriptor in descriptors:
             self._poll.register(descriptor, select.POLLIN)
         self.unregister = self._poll.unregister
@@ -24,7 +26,8 @@ class Arrivals:
 
     def expect(self, seconds: float) -> list[tuple[int, int]]:
         """As `wait`. While answers come briskly it stays awake, since a core is slow to wake."""
-        start, events = perf_counter(), []
+        start = perf_counter()
+        events: list[tuple[int, int]] = []
         while self._brisk and not (events := self._poll.poll(0)):
             if perf_counter() - start > _BRISK:
                 break
