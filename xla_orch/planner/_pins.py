@@ -58,7 +58,8 @@ def read_pins(path: str | os.PathLike[str]) -> Pins:
     if not isinstance(specs := document.get("shardings"), dict):
         raise ConfigError(f"{path} is no plan: it has no `shardings`. Plan.save writes one.")
     if (found := document.get("format")) != _FORMAT:
-        raise ConfigError(f"{path} has format {found!r}, and this version reads {_FORMAT}.")
+        has = "no format" if found is None else f"format {found!r}"
+        raise ConfigError(f"{path} has {has}, and this version reads `format: {_FORMAT}`.")
     for key in document.keys() - _KEYS:
         raise root.error((key,), f"a plan has no such key. {suggest(key, _KEYS)}")
     if (mesh := document.get("mesh")) is not None and not (

@@ -1,0 +1,62 @@
+"""What leaves the driver, and what a relay sends back, read from the other end of a socket."""
+
+import socket
+
+import pytest
+
+from xla_orch.actors._relay import Fan
+from xla_orch.driver._blame import Member
+from xla_orch.driver._stream import Stream
+from xla_orch.protocol import _wire
+from xla_orch.protocol._instructions import CREDIT, EXECUTE, PRINT, PUT, REPLY
+
+
+@pytest.fixture
+def pairs():
+    made = [socket.socketpair() for _ in range(4)]
+    yield made
+    for pair in made:
+        for end in pair:
+            end.close()
+
+
+def arrived(end):
+    receiver = _wire.Receiver(end, 0)
+    receiver.receive()
+    return list(receiver.messages())
+
+
+def test_small_instructions_share_frames_and_keep_their_order_and_cost(pairs, monkeypatch):
+    monkeypatch.setattr("xla_orch.driver._outbox._GAP", float("inf"))
+    members = [Member(rank, 0, "", "", None) for rank in range(2)]
+    stream = Stream(0, members, [near for near, _ in pairs[:2]], lambda error: None)
+    both, first = stream.group([0, 1]), stream.group([0])
+    with stream.order:  # which keeps the outbox's thread away
+        for seq in range(200):
+            if seq == 100:
+                stream.send(both, (PUT, seq, 0))
+            else:
+                stream.send_small(first if seq == 150 else both, (EXECUTE, seq, 0), 0)
+        stream.outbox.flush()
+    for link, (_, far) in zip(stream.links, pairs, strict=False):
+        frames = arrived(far)
+        each = list(_wire.unbatched(frames))
+        expected = [seq for seq in range(200) if seq != 150 or link.rank == 0]
+        assert [instruction[1] for (_, instruction), _ in each] == expected
+        assert sum(cost for _, cost in each) == link.spent
+        assert len(frames) < 25
+    stream.close()
+
+
+def test_a_relay_merges_like_replies_and_keeps_each_workers_order(pairs):
+    (driver, near), *workers = pairs
+    fan = Fan(0, near, [end for end, _ in workers])
+    empty, printed = (REPLY, 7, 1, []), (PRINT, 0, 1, ("stdout", ["hello"]))
+    said = [[(REPLY, 7, 1, [b"data"])], [empty, (CREDIT, 0, 2, None)], [empty, printed, empty]]
+    for (_, end), messages in zip(workers, said, strict=True):
+        for message in messages:
+            _wire.send(end, 0, message)
+    fan.turn()
+    [(merged, _)] = arrived(driver)
+    assert ([1, 2], empty) in merged
+    assert [[message for slots, message in merged if slot in slots] for slot in range(3)] == said
