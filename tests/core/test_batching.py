@@ -26,10 +26,29 @@ def arrived(end):
     return list(receiver.messages())
 
 
-def test_small_instructions_share_frames_and_keep_their_order_and_cost(pairs, monkeypatch):
+@pytest.fixture
+def stream(pairs, monkeypatch):
     monkeypatch.setattr("xla_orch.driver._outbox._GAP", float("inf"))
     members = [Member(rank, 0, "", "", None) for rank in range(2)]
     stream = Stream(0, members, [near for near, _ in pairs[:2]], lambda error: None)
+    yield stream
+    stream.close()
+
+
+def test_credit_for_one_instruction_is_enough(stream, pairs):
+    group = stream.group([0])
+    for seq in range(256):
+        stream.admit(group, timeout=0)
+        with stream.order:
+            stream.send_small(group, (EXECUTE, seq, 0), 0)
+    with pytest.raises(TimeoutError):
+        stream.admit(group, timeout=0)
+    _wire.send(pairs[0][1], 0, (CREDIT, 0, _wire.MIN_COST, None))
+    stream.admit(group, timeout=60)
+    assert stream.links[0].limit - stream.links[0].spent == _wire.MIN_COST
+
+
+def test_small_instructions_share_frames_and_keep_their_order_and_cost(stream, pairs):
     both, first = stream.group([0, 1]), stream.group([0])
     with stream.order:  # which keeps the outbox's thread away
         for seq in range(200):
@@ -45,7 +64,6 @@ def test_small_instructions_share_frames_and_keep_their_order_and_cost(pairs, mo
         assert [instruction[1] for (_, instruction), _ in each] == expected
         assert sum(cost for _, cost in each) == link.spent
         assert len(frames) < 25
-    stream.close()
 
 
 def test_a_relay_merges_like_replies_and_keeps_each_workers_order(pairs):

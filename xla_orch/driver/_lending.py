@@ -111,6 +111,7 @@ class Lender:
         self._sweeping = False
         self._probe: Any = None
         self.ring: _ring.Writer | None = None
+        self._ring_file: _Segment | None = None
         # A replay needs instructions that carry their own data.
         if stream.journal is None and (identity := _shared.identity()):
             with contextlib.suppress(OSError):
@@ -139,7 +140,7 @@ class Lender:
         return loan
 
     def close(self) -> None:
-        self._probe = self.ring = None
+        self._probe = self.ring = self._ring_file = None
         self._segments = []
         self._copiers.shutdown(wait=False)
 

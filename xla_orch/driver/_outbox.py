@@ -4,8 +4,8 @@ import queue
 import select
 import threading
 from collections.abc import Sequence
-from itertools import repeat
-from operator import setitem
+from itertools import repeat, starmap
+from operator import call, setitem
 from time import monotonic
 from typing import Any
 
@@ -32,7 +32,7 @@ class Outbox:
         self.routes = routes
         self.active_at = 0.0  # when the driver last sent or stopped waiting
         self.held: list[Any] = []
-        self._holder = Group((), {})
+        self.holder = Group((), {})
         self._gap = _GAP + _GAP_PER_RANK * sum(len(route.links) for route in routes)
         self._burst = 0
         self._waiting = 0  # instructions since the last send
@@ -44,18 +44,16 @@ class Outbox:
 
     def post(self, group: Group, frames: Sequence[Frame], urgent: bool) -> None:
         """Gives each of the group's routes its frame. The caller holds `order`."""
-        if self.held:
-            self._seal()
+        self.seal()
         # One call, so that an interrupt cannot leave an instruction with only some of the ranks.
         any(map(list.extend, group.boxes, frames))
         self._pace(group, urgent)
 
     def hold(self, group: Group, message: Any, urgent: bool) -> None:
         """As `post`, for a small message of plain data, which shares a frame with its like."""
-        if group is not self._holder:
-            if self.held:
-                self._seal()
-            self._holder = group
+        if group is not self.holder:
+            self.seal()
+            self.holder = group
         self.held.append(message)
         self._pace(group, urgent)
 
@@ -92,8 +90,7 @@ class Outbox:
                 self._arm()
 
     def _send(self, stalled_too: bool = False) -> None:
-        if self.held:
-            self._seal()
+        self.seal()
         for route in self.routes:
             if route.box:
                 if stalled_too or not route.stalled:
@@ -103,14 +100,18 @@ class Outbox:
         self._waiting = 0
         self._sends += 1
 
-    def _seal(self) -> None:
-        group, held = self._holder, self.held
-        frames = group.for_all(encode(group.routes[0].gang, held)[0])
-        cost, places = len(held) * MIN_COST, [*repeat(_END, len(frames)), _ALL]
-        # Again one call, which fills the boxes and empties `held`.
-        any(map(setitem, [*group.boxes, held], places, [*frames, ()]))  # type: ignore[arg-type]
-        for link in group.links:
-            link.spent += cost
+    def seal(self) -> None:
+        """Turns the messages that are held into a frame. The caller holds `order`."""
+        if not self.held:
+            return
+        group, cost = self.holder, len(self.held) * MIN_COST
+        frames = group.for_all(encode(group.routes[0].gang, self.held)[0])
+        steps = [
+            *zip(repeat(setitem), group.boxes, repeat(_END), frames),
+            (setitem, self.held, _ALL, ()),
+            *[(setattr, link, "spent", link.spent + cost) for link in group.links],
+        ]
+        any(starmap(call, steps))  # again one call, which does all of them or none
 
     def _arm(self) -> None:
         self._wake.put(True)

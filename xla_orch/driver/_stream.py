@@ -18,9 +18,11 @@ from xla_orch.driver._inbox import Inbox, Request, faults_of
 from xla_orch.driver._journal import Journal
 from xla_orch.driver._link import Group, Link, connect
 from xla_orch.driver._outbox import Outbox
+from xla_orch.protocol._instructions import Instruction
 from xla_orch.protocol._wire import GRANT_EVERY, MIN_COST, encode
 
-Instruction = tuple[Any, ...]
+_PATIENCE = 0.1
+
 # The fields after (op, seq, site): the same for all ranks, or a function of the rank.
 Fields = tuple[Any, ...] | Callable[[int], tuple[Any, ...]]
 
@@ -73,23 +75,30 @@ class Stream:
 
     def _await_credit(self, group: Group, timeout: float | None) -> None:
         journal, links, ready = self.journal, group.links, 0
+
+        def granted(least: int) -> bool:
+            nonlocal ready
+            for place in range(ready, len(links)):
+                if links[place].limit - links[place].spent < least:
+                    ready = place
+                    return bool(self.inbox.failure)
+            return bool(self.inbox.failure) or not (journal and journal.full)
+
         with self.order:
             room = min([link.limit - link.spent for link in links])
             self._admitted, self._room = group, room - len(self.outbox.held) * MIN_COST
             if self._room > 0 and not (journal and journal.full):
                 return
             self.outbox.flush()
-
-        def granted() -> bool:
-            """For many steps: to wake for each, with cold caches, costs several times as much."""
-            nonlocal ready
-            for rank in range(ready, len(links)):
-                if links[rank].limit - links[rank].spent < GRANT_EVERY:
-                    ready = rank
-                    return False
-            return not (journal and journal.full)
-
-        if not self.inbox.wait(lambda: bool(self.inbox.failure) or granted(), timeout):
+            if granted(1):  # what was held was for other ranks
+                return
+        # To wake for each step, with cold caches, costs several times as much as for many. But
+        # other threads may use up the credit as it comes, so that wait is a short one.
+        first = _PATIENCE if timeout is None else min(timeout, _PATIENCE)
+        ready = 0
+        if not self.inbox.wait(lambda: granted(GRANT_EVERY), first) and not self.inbox.wait(
+            lambda: granted(1), timeout and timeout - first
+        ):
             raise TimeoutError("the workers are still busy with earlier calls, which go on")
         self.outbox.active_at = monotonic()
 
@@ -105,6 +114,8 @@ class Stream:
         """For an instruction that names `arrays` arrays, and holds only numbers and few bytes."""
         frees = group.frees() if group.freed or group.overlapping else ()
         if self.journal is not None:
+            if group is not self.outbox.holder:
+                self.outbox.seal()
             self.journal.record(group.ranks, frees, instruction, 64 + 6 * (arrays + len(frees)))
         self._room -= MIN_COST
         self.outbox.hold(group, (frees, instruction), urgent)
@@ -120,6 +131,7 @@ class Stream:
         encoded = [encode(self.gang, (frees, form)) for form in (sent if each else [sent])]
         frames, costs = zip(*encoded, strict=True)
         if self.journal is not None:
+            self.outbox.seal()  # or an interrupt in there would leave it recorded and not sent
             pickled = sum(len(frame[0]) for frame in frames)
             blobs = sum(len(piece) for frame in frames for piece in frame[1:])
             self.journal.record(group.ranks, frees, sent, pickled, blobs)

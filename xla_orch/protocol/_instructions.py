@@ -9,7 +9,9 @@ ids from the same counter: an instruction that makes n of them names them seq + 
 A worker sends `(kind, seq, credit, value)`. `credit` is the cost of all it has taken so far.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Instruction = tuple[Any, ...]
 
 # The fields after (op, seq, site), and the reply if there is one.
 # Program id, ids of the inputs on devices, [(position, bytes or a place in the ring)] of the rest.
