@@ -255,6 +255,12 @@ def test_a_jitted_function_inside_another_is_part_of_it(mesh, trace):
     np.testing.assert_allclose(outer(X), 2 + X * 2, rtol=1e-6)
 
 
+def test_a_function_that_has_run_can_still_be_traced(mesh):
+    init = mesh.jit(lambda: jnp.zeros(3))
+    init()
+    assert jax.eval_shape(init).shape == (3,)
+
+
 def test_it_traces_and_compiles_only_where_jit_would(cluster, mesh):
     traces = []
 

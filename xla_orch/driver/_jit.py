@@ -9,7 +9,7 @@ import jax
 
 from xla_orch import _jax
 from xla_orch._errors import ConfigError
-from xla_orch._jax import clearings, debug_infs, debug_nans, trace_context
+from xla_orch._jax import clearings, debug_infs, debug_nans, trace_context, tracing
 from xla_orch.driver._array import Array
 from xla_orch.driver._call import Call
 from xla_orch.driver._leaves import host_signature
@@ -25,8 +25,6 @@ _flatten = jax.tree_util.default_registry.flatten
 
 class Jitted:
     """A function that runs on a mesh's workers. A call returns handles at once."""
-
-    __module__ = "xla_orch"
 
     def __init__(
         self, mesh: "Mesh", fn: Callable[..., Any], options: dict[str, Any], trace: str
@@ -59,9 +57,9 @@ class Jitted:
             same = key == last_key
         except (TypeError, ValueError):  # an array where JAX wants something hashable
             same = False
+        if tracing():  # within another traced function, this one is part of it
+            return self._tracer.jitted(*args, **kwargs)
         if not same:
-            if _jax.tracing():  # within another traced function, this one is part of it
-                return self._tracer.jitted(*args, **kwargs)
             call = self._find(key, leaves, statics)
         return call(leaves, self._mesh._stream.sites.here())
 
