@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from xla_orch import _jax
-from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._state import State
 from xla_orch.protocol import _orbax, _wire
 from xla_orch.protocol._arrays import shard_index
-from xla_orch.protocol._instructions import Fault
+from xla_orch.protocol._instructions import Fault, Instruction
 from xla_orch.protocol._storage import Folder, reason
 
 _SAVES = 2  # in flight, each with a host copy of its shards; another waits for one of them

@@ -8,10 +8,11 @@ from typing import Any
 
 from xla_orch import _jax
 from xla_orch.actors._programs import Loaded
-from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._state import State
 from xla_orch.frontends import _pickling
 from xla_orch.frontends._constants import build_lean, unpack
 from xla_orch.protocol import _wire
+from xla_orch.protocol._instructions import Instruction
 from xla_orch.protocol._programs import Settings
 
 # A program's host callbacks: none, the id of the TRACE that left them here, or a parcel.

@@ -15,10 +15,10 @@ from xla_orch import _jax
 from xla_orch.actors import _lanes
 from xla_orch.actors._lanes import Shards
 from xla_orch.actors._peers import Peers
-from xla_orch.actors._state import Instruction, Spoiled, State
+from xla_orch.actors._state import Spoiled, State
 from xla_orch.protocol import _wire
 from xla_orch.protocol._arrays import shard_shape
-from xla_orch.protocol._instructions import Fault
+from xla_orch.protocol._instructions import Fault, Instruction
 from xla_orch.protocol._routes import Lane, Reshard, route
 
 Source = Future[Shards | Fault]

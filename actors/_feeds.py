@@ -14,13 +14,14 @@ import jax
 import numpy as np
 
 from xla_orch.actors._courier import Courier, Delivery, Source
-from xla_orch.actors._state import Instruction, Spoiled, State
+from xla_orch.actors._state import Spoiled, State
 from xla_orch.frontends import _pickling
 from xla_orch.frontends._host import host_spec, stored
 from xla_orch.protocol import _instructions as ops
 from xla_orch.protocol import _wire
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec, shard_shape
 from xla_orch.protocol._feeds import Preview, Shard
+from xla_orch.protocol._instructions import Instruction
 from xla_orch.protocol._routes import Reshard
 
 _WHAT = "mesh.feed"

@@ -10,11 +10,11 @@ import numpy as np
 
 from xla_orch import _jax
 from xla_orch.actors._device import users_view
-from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._state import State
 from xla_orch.frontends import _lower, _pickling
 from xla_orch.protocol import _wire
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec, shard_index, shard_shape
-from xla_orch.protocol._instructions import RESUME
+from xla_orch.protocol._instructions import RESUME, Instruction
 
 
 class Functions:

@@ -23,10 +23,10 @@ from xla_orch.actors._functions import Functions
 from xla_orch.actors._peers import Peers
 from xla_orch.actors._programs import Runner
 from xla_orch.actors._snapshots import Snapshots
-from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._state import State
 from xla_orch.actors._transfers import Transfers
 from xla_orch.protocol import _instructions as ops
-from xla_orch.protocol._instructions import Health
+from xla_orch.protocol._instructions import Health, Instruction
 from xla_orch.protocol._ring import Reader
 from xla_orch.protocol._shared import can_reach
 from xla_orch.protocol._wire import ProtocolError
@@ -43,7 +43,7 @@ class Interpreter:
         device_ids: Sequence[int],
         platform: str,
         asynchronous: bool,
-        peers: Peers | None = None,
+        peers: Peers,
     ) -> None:
         """`platform` is the one to lower for. An `asynchronous` device works while Python does."""
         self.state = state = State(
@@ -65,9 +65,8 @@ class Interpreter:
             **Checkpoints(state).handlers,
             **Snapshots(state, compiler).handlers,
         }
-        if peers is not None:
-            courier = Courier(state, peers)
-            self._handlers |= Transfers(state, courier).handlers | Feeds(state, courier).handlers
+        courier = Courier(state, peers)
+        self._handlers |= Transfers(state, courier).handlers | Feeds(state, courier).handlers
         self._current: tuple[Instruction, float] | None = None  # and since when
         self._last = 0
         self._thread = 0

@@ -126,7 +126,9 @@ def _run(*command: str) -> tuple[str, str | None]:
 
 
 def _flags(variable: str) -> list[str]:
-    text = os.environ.get(variable, "")
+    text = os.environ.get(variable, "").strip()
+    if os.path.isfile(text):  # XLA also takes a file of flags
+        text = _read(text)
     try:
         words = shlex.split(text)
     except ValueError:

@@ -7,10 +7,10 @@ from typing import Any
 
 from xla_orch import _jax
 from xla_orch.actors._effort import has_collectives
-from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._state import State
 from xla_orch.protocol import _shared
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec, Sharding, shard_index
-from xla_orch.protocol._instructions import REPLY
+from xla_orch.protocol._instructions import REPLY, Instruction
 from xla_orch.protocol._programs import Binary, Program
 
 _WORTH_SAMPLING = 0.002  # seconds; to read the effort clock twice costs 5 microseconds

@@ -1,8 +1,6 @@
 """Small programs with known answers, run once a worker's device is open."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -57,19 +55,5 @@ def all_reduce(rank: int, device_ids: Sequence[int]) -> list[int]:
         [jax.device_put(mine, jax.local_devices()[0])],
     )
     everywhere = NamedSharding(mesh, PartitionSpec())
-    with _without_stdout() if jax.default_backend() == "cpu" else contextlib.nullcontext():
-        total = jax.jit(lambda x: jnp.sum(x, axis=0), out_shardings=everywhere)(parts)
-        return jax.device_get(total.addressable_data(0)).tolist()
-
-
-@contextlib.contextmanager
-def _without_stdout() -> Iterator[None]:
-    """Gloo announces a new group of ranks on every one of them, and has no switch for that."""
-    saved = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
+    total = jax.jit(lambda x: jnp.sum(x, axis=0), out_shardings=everywhere)(parts)
+    return jax.device_get(total.addressable_data(0)).tolist()

@@ -9,12 +9,12 @@ from typing import Any
 from xla_orch import _jax
 from xla_orch.actors._checkpoints import host_copies
 from xla_orch.actors._compile import Compiler
-from xla_orch.actors._state import Instruction, State
+from xla_orch.actors._state import State
 from xla_orch.frontends._types import array_spec, plain_sharding
 from xla_orch.protocol import _snapshots as ops
 from xla_orch.protocol import _wire
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec
-from xla_orch.protocol._instructions import Fault
+from xla_orch.protocol._instructions import Fault, Instruction
 
 
 class Snapshots:

@@ -13,10 +13,8 @@ from xla_orch.actors._device import Device
 from xla_orch.actors._effort import Effort
 from xla_orch.actors._timing import Timings
 from xla_orch.actors._watcher import Watcher
-from xla_orch.protocol._instructions import FAULT, REPLY, TRIAL, Fault
+from xla_orch.protocol._instructions import FAULT, REPLY, TRIAL, Fault, Instruction
 from xla_orch.protocol._ring import Reader
-
-Instruction = tuple[Any, ...]
 
 _COLLECTIVE = re.compile(r"gloo|nccl|rccl|connection (closed|reset) by peer", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|bad_alloc", re.IGNORECASE)

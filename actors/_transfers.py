@@ -11,8 +11,9 @@ import numpy as np
 from xla_orch import _jax
 from xla_orch.actors._courier import Courier, Delivery, Source
 from xla_orch.actors._exchange import Exchange
-from xla_orch.actors._state import Instruction, Spoiled, State
+from xla_orch.actors._state import Spoiled, State
 from xla_orch.protocol import _instructions as ops
+from xla_orch.protocol._instructions import Instruction
 from xla_orch.protocol._routes import Reshard
 
 _HOST = "pinned_host"

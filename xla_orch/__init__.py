@@ -19,7 +19,6 @@ from xla_orch._errors import (
 
 if TYPE_CHECKING:
     from xla_orch.driver._array import Array
-    from xla_orch.driver._auto import plan
     from xla_orch.driver._cluster import Cluster
     from xla_orch.driver._fetch import block_until_ready, get, get_async
     from xla_orch.driver._mesh import Mesh
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from xla_orch.driver._offload import offload
     from xla_orch.driver._replicas import check_replicas
     from xla_orch.driver._save import save
+    from xla_orch.driver._shapes import plan
 
 __all__ = [
     "Array",
@@ -61,7 +61,7 @@ _MODULES = {
     "get": "driver._fetch",
     "get_async": "driver._fetch",
     "offload": "driver._offload",
-    "plan": "driver._auto",
+    "plan": "driver._shapes",
     "save": "driver._save",
 }
 

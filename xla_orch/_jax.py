@@ -1,4 +1,4 @@
-"""Every use of JAX's private API. tests/core/test_jax_internals.py holds a test for each."""
+"""Every private import from JAX. tests/core/test_jax_internals.py holds a test for each."""
 
 import contextlib
 import hashlib

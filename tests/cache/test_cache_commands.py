@@ -76,7 +76,7 @@ def test_prune(paths, tmp_path, options, kept):
 def test_crash_markers_are_listed_and_pruned(tmp_path, entry):
     open_cache(tmp_path).mark_crashed(entry()[0])
     assert "crashed a worker" in command("list", tmp_path)
-    command("prune", "--crashed", "--cache-dir", tmp_path)
+    command("prune", "--crashed", tmp_path)
     assert command("list", tmp_path, "--json")["crashed"] == []
 
 

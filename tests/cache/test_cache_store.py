@@ -18,6 +18,7 @@ from xla_orch._errors import CacheWarning, ConfigError
 from xla_orch.cache import _upkeep
 from xla_orch.cache._folder import LocalFolder, find_folder
 from xla_orch.cache._store import open_cache
+from xla_orch.formats._sizes import parse_size
 
 pytestmark = pytest.mark.filterwarnings("error::xla_orch._errors.CacheWarning")
 
@@ -266,7 +267,7 @@ def test_a_bad_size_is_an_error(size):
 def test_sizes():
     sizes = [7, 2e3, "7", "1.5 kB", "10GiB", "2mib"]
     expected = [7, 2000, 7, 1500, 10 << 30, 2 << 20]
-    assert [_upkeep.parse_size(size, "size") for size in sizes] == expected
+    assert [parse_size(size, "size") for size in sizes] == expected
 
 
 @pytest.mark.parametrize(

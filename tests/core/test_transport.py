@@ -20,7 +20,7 @@ BIG = np.random.default_rng(0).random((2048, 2048), np.float32)
 def test_a_relay_carries_one_message_for_all_the_workers_of_a_host(
     new_cluster, monkeypatch, capsys
 ):
-    monkeypatch.setattr("xla_orch.driver._launch._RELAY_FROM", 2)
+    monkeypatch.setattr("xla_orch.driver._actors._RELAY_FROM", 2)
     cluster = new_cluster(devices=3)
     cluster._lender.close()  # so that large arrays pass through the relay
     mesh, lone = cluster.mesh({"data": 3}), cluster.mesh({"data": 1}, ranks=[2])

@@ -87,3 +87,9 @@ def test_a_hanging_tool_does_not_hang_the_probe(tmp_path, monkeypatch):
     tool(tmp_path / "first/nvidia-smi", "exec /bin/sleep 600")
     monkeypatch.setattr(_probe, "_TOOL_SECONDS", 0.2)
     assert "no answer" in _probe.report()["notes"]["nvidia-smi"]
+
+
+def test_a_file_of_flags_is_read(monkeypatch, tmp_path):
+    (tmp_path / "flags").write_text("--xla_b=1\n--xla_a=2\n")
+    monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags"))
+    assert _probe.report(gpus=False)["items"]["XLA flags"] == "--xla_a=2 --xla_b=1"

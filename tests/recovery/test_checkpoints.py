@@ -289,6 +289,7 @@ def test_bad_input_loses_nothing(mesh, saved, tmp_path):
         (tmp_path / "mine" / "notes.txt", [x], "is a file"),
         (tmp_path / "mine" / "notes.txt" / "below", [x], "cannot be written"),
         ("ftp://host/a", [x], "gs:// or s3://"),
+        ("s3://bucket", [x], "within the bucket"),
         (None, [x], "must be a path"),
         (saved, {"gone": gone}, "'gone'.* was deleted"),
         (saved, {"a.b": x, "a": {"b": x}}, "both be stored as 'a.b'"),

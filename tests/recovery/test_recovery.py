@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xla_orch as xo
-from xla_orch.driver import _launch
+from xla_orch.driver import _actors
 from xla_orch.driver._inbox import Request
 from xla_orch.protocol._instructions import FETCH
 
@@ -253,7 +253,7 @@ def test_a_hang_is_recovered_and_an_error_is_not(new_cluster, tmp_path, recoveri
         return x / int(x)
 
     # By the paths of an accelerator, which works ahead, and of a large gang, which has relays.
-    monkeypatch.setattr(_launch, "_RELAY_FROM", 2)
+    monkeypatch.setattr(_actors, "_RELAY_FROM", 2)
     watched = {"env_vars": {"_XLA_ORCH_WATCH": "1"}}
     cluster = new_cluster(recover=True, step_timeout=3, runtime_env=watched)
     mesh = cluster.mesh({"x": 2})

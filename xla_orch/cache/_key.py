@@ -7,25 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from xla_orch.protocol._arrays import ArraySpec, MeshSpec
-from xla_orch.protocol._programs import Program, Target
+from xla_orch.protocol._programs import INERT_FLAGS, Program, Target
 
 # Raise it when a stored entry, or the meaning of a part, changes.
 FORMAT = 1
-
-# A flag counts unless it is known not to reach the code: a needless miss beats a stale hit.
-_INERT_FLAGS = (
-    "xla_dump_",
-    "xla_enable_dumping",
-    "xla_detailed_logging",
-    "xla_force_host_platform_device_count",
-    "xla_gpu_cuda_data_dir",
-    "xla_gpu_dump_",
-    "xla_gpu_experimental_autotune_cache_mode",
-    "xla_gpu_force_compilation_parallelism",
-    "xla_gpu_kernel_cache_file",
-    "xla_gpu_per_fusion_autotune_cache_dir",
-    "xla_gpu_shard_autotuning",
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +73,7 @@ def _effective_flags(flags: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 def _counts(flag: str) -> bool:
-    return not flag.startswith(_INERT_FLAGS)
+    return not flag.startswith(INERT_FLAGS)
 
 
 def _assignments(pairs: Iterable[tuple[str, str]]) -> str:

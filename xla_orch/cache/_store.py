@@ -19,12 +19,12 @@ from xla_orch.cache._upkeep import (
     Stored,
     file_name,
     label_of,
-    parse_size,
     read_entry,
     scan,
     stored_key,
     surplus,
 )
+from xla_orch.formats._sizes import parse_size
 from xla_orch.protocol._programs import Binary, Program
 
 DEFAULT_SIZE = 10 << 30

@@ -15,7 +15,7 @@ import jax
 from xla_orch.protocol._programs import Target
 
 _PLUGINS = {
-    "gpu": ("jax-cuda", "jax-rocm", "nvidia-cublas", "nvidia-cuda-nvcc", "nvidia-cudnn"),
+    "gpu": ("jax-cuda", "nvidia-cublas", "nvidia-cuda-nvcc", "nvidia-cudnn"),
     "tpu": ("libtpu",),
 }
 # What Linux lists among a CPU's features although no program uses it, and which comes and goes

@@ -5,7 +5,6 @@ import re
 import time
 from typing import NamedTuple
 
-from xla_orch._errors import ConfigError
 from xla_orch.cache import _entry
 from xla_orch.cache._folder import File, Folder
 from xla_orch.cache._key import Key
@@ -90,22 +89,3 @@ def surplus(files: list[Stored], size: int, unused_for: float | None = None) -> 
         elif stored.age > (CRASH_LIFETIME if stored.kind == CRASHED else _LEFTOVER_AGE):
             doomed.append(stored)
     return doomed
-
-
-def parse_size(size: int | float | str, what: str) -> int:
-    """Bytes, from a number or from text such as "10GiB"."""
-    if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < 1 << 63:
-        return int(size)
-    if isinstance(size, str) and re.fullmatch(r"\s*(\d*\.)?\d+\s*([kmgtp]i?b|B)?\s*", size, re.I):
-        import pydantic
-
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
-    raise ConfigError(f"{what} must be a number of bytes or a size such as '10GiB', not {size!r}")
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024 or unit == "GiB":
-            break
-        size /= 1024
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"

@@ -21,13 +21,12 @@ _COMMANDS: dict[str, str] = {
     "submit": "_submit:submit",
     "cache": "_cache:cache",
     "precompile": "_precompile:precompile",
-    # "name": "_module:function",
 }
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*_COMMANDS, *self.commands})
+        return sorted(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:

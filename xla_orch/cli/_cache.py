@@ -13,18 +13,9 @@ from xla_orch._errors import Error
 from xla_orch.cache import _entry
 from xla_orch.cache._folder import Folder, find_folder
 from xla_orch.cache._store import size_cap
-from xla_orch.cache._upkeep import (
-    CRASHED,
-    ENTRY,
-    Stored,
-    format_size,
-    parse_size,
-    read_entry,
-    scan,
-    stored_key,
-    surplus,
-)
+from xla_orch.cache._upkeep import CRASHED, ENTRY, Stored, read_entry, scan, stored_key, surplus
 from xla_orch.cli._columns import print_table
+from xla_orch.formats._sizes import format_size, parse_size
 
 _REPORT_FORMAT = 1
 
@@ -40,15 +31,14 @@ def cache() -> None:
 
 def _common(command: Callable[..., None]) -> Callable[..., None]:
     command = click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
-    command = click.option("--cache-dir", metavar="LOCATION", help="The same as LOCATION.")(command)
     return click.argument("location", required=False)(command)
 
 
 @cache.command("list")
 @_common
-def list_entries(location: str | None, cache_dir: str | None, as_json: bool) -> None:
+def list_entries(location: str | None, as_json: bool) -> None:
     """Show the entries, the most recently used first."""
-    with _opened(location, cache_dir) as folder:
+    with _opened(location) as folder:
         files = scan(folder)
         with ThreadPoolExecutor(16 if folder.remote else 1) as pool:
             found = pool.map(lambda stored: _describe(folder, stored), _of_kind(files, ENTRY))
@@ -80,10 +70,10 @@ def list_entries(location: str | None, cache_dir: str | None, as_json: bool) -> 
 @cache.command()
 @_common
 @click.option("--remove", is_flag=True, help="Remove the damaged entries.")
-def verify(location: str | None, cache_dir: str | None, as_json: bool, remove: bool) -> None:
+def verify(location: str | None, as_json: bool, remove: bool) -> None:
     """Check every entry against its checksum. Exit with 1 if one is damaged."""
     sound, damaged, other = [], [], []
-    with _opened(location, cache_dir) as folder:
+    with _opened(location) as folder:
         for stored in _of_kind(scan(folder), ENTRY):
             try:
                 read_entry(folder, stored.file.name, stored.digest)
@@ -122,7 +112,6 @@ def verify(location: str | None, cache_dir: str | None, as_json: bool, remove: b
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def prune(
     location: str | None,
-    cache_dir: str | None,
     as_json: bool,
     max_size: str | None,
     unused_days: float | None,
@@ -132,7 +121,7 @@ def prune(
 ) -> None:
     """Remove the least recently used entries. Safe while jobs run."""
     size = size_cap(None) if max_size is None else parse_size(max_size, "--max-size")
-    with _opened(location, cache_dir) as folder:
+    with _opened(location) as folder:
         files = scan(folder)
         doomed = set(surplus(files, size, None if unused_days is None else unused_days * 86400))
         if crashed:
@@ -156,10 +145,8 @@ def prune(
 
 
 @contextlib.contextmanager
-def _opened(location: str | None, cache_dir: str | None) -> Iterator[Folder]:
-    if location is not None and cache_dir is not None:
-        raise click.UsageError("Give LOCATION or --cache-dir, not both.")
-    folder = find_folder(cache_dir if location is None else location)
+def _opened(location: str | None) -> Iterator[Folder]:
+    folder = find_folder(location)
     assert folder is not None
     try:
         yield folder

@@ -102,7 +102,7 @@ def _try_gang(platform: str, excluded: Sequence[str], known: Sequence[Finding]) 
             cache_dir=False,
         ) as cluster:
             nodes = ", ".join(dict.fromkeys(worker.node for worker in cluster.workers))
-            detail = f"{len(cluster.workers)} x {cluster.workers[0].target.device_kind} on {nodes}"
+            detail = f"{len(cluster.workers)} x {cluster.workers[0]._target.device_kind} on {nodes}"
             return {"status": "passed", "detail": "; warning: ".join([detail, *news])}
     except PlacementError as error:
         return {"status": "skipped", "detail": str(error)}

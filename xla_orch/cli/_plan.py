@@ -11,14 +11,11 @@ from typing import Any
 import click
 
 from xla_orch._errors import ConfigError
-from xla_orch.cli._precompile import _declare_flags
-from xla_orch.driver._auto import mesh_shapes, plan_among, postponed, replanned
+from xla_orch.driver._auto import postponed, replanned
 from xla_orch.driver._cluster import Cluster
-from xla_orch.driver._offline import OfflineCluster
+from xla_orch.driver._shapes import mesh_shapes, plan_among
 from xla_orch.experiments._config import Case, Experiment, load_experiment
-from xla_orch.experiments._meshes import devices_needed
-from xla_orch.experiments._offline import Programs, offline_programs
-from xla_orch.placement._tpu import Topology
+from xla_orch.experiments._offline import Programs, offline_programs, on_slice, open_offline
 from xla_orch.planner._plan import Plan
 from xla_orch.planner._search import DoesNotFit
 
@@ -53,9 +50,7 @@ def plan(
     """
     if output is not None and (output.is_dir() or not output.absolute().parent.is_dir()):
         raise ConfigError(f"--output must name a file in an existing folder, not {output}.")
-    if topology is not None:
-        parsed = Topology.parse(topology)
-        overrides += (f"cluster.topology='{parsed}'", f"cluster.devices={parsed.chips}")
+    overrides += on_slice(topology)
     options = {"memory_limit": memory_limit, "measure": measure}
     options = {name: value for name, value in options.items() if value}
     # What the workload prints must not end up inside the JSON.
@@ -86,11 +81,7 @@ def plan(
 
 def _cluster(experiment: Experiment, measure: bool) -> Any:
     keys = experiment.cluster
-    if measure or not keys.get("topology"):
-        return Cluster(**{"devices": devices_needed(experiment.cases[0].settings), **keys})
-    _declare_flags(keys)
-    stored = {name: keys.get(name) for name in ("cache_dir", "cache_size")}
-    return OfflineCluster(keys["topology"], **stored)
+    return Cluster(**keys) if measure or not keys.get("topology") else open_offline(keys)
 
 
 def _plan(
@@ -107,8 +98,8 @@ def _plan(
                 misfits.append(error)
                 continue
             function, arguments = programs[_pick(programs, name)]
-            if hasattr(function, "unwrapped"):  # a PyTorch program, which has its own settings
-                function = stack.enter_context(function.unwrapped())
+            if hasattr(function, "_unwrapped"):  # a PyTorch program, which has its own settings
+                function = stack.enter_context(function._unwrapped())
             found.append((replanned(function, options), arguments))
         if not found:
             raise misfits[0]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +10,11 @@ from typing import Any
 import click
 
 from xla_orch._errors import ConfigError, ProgramError
-from xla_orch.cache._upkeep import format_size
 from xla_orch.cli._columns import print_table
 from xla_orch.driver._offline import OfflineCluster, bytes_needed
 from xla_orch.experiments._config import Case, load_experiment
-from xla_orch.experiments._offline import offline_programs
-from xla_orch.placement._tpu import Topology
+from xla_orch.experiments._offline import offline_programs, on_slice, open_offline
+from xla_orch.formats._sizes import format_size
 
 _REPORT_FORMAT = 1
 
@@ -39,19 +37,16 @@ def precompile(
     It needs no TPU and no Ray. It prints each program's memory on one chip, and exits with 1 if
     a program does not compile or does not fit.
     """
-    if topology is not None:
-        parsed = Topology.parse(topology)
-        overrides += (f"cluster.topology='{parsed}'", f"cluster.devices={parsed.chips}")
+    overrides += on_slice(topology)
     # What the workload prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         experiment = load_experiment(config, overrides)
         keys = experiment.cluster
         if not keys.get("topology"):
             raise ConfigError(f"Give --topology, such as v5e:4x4, or set it in {config}.")
-        _declare_flags(keys)
-        location = keys.get("cache_dir") if cache_dir is None else cache_dir
-        size = keys.get("cache_size")
-        with OfflineCluster(keys["topology"], cache_dir=location, cache_size=size) as cluster:
+        with open_offline(
+            keys if cache_dir is None else {**keys, "cache_dir": cache_dir}
+        ) as cluster:
             rows = [row for case in experiment.cases for row in _compile(cluster, case)]
     if as_json:
         report = {
@@ -66,18 +61,6 @@ def precompile(
         _print(cluster, rows)
     if any(row["status"] in ("failed", "does not fit") for row in rows):
         sys.exit(1)
-
-
-def _declare_flags(keys: dict[str, Any]) -> None:
-    """The flags that the config gives its workers are part of their key."""
-    variables = (keys.get("runtime_env") or {}).get("env_vars") or {}
-    if "XLA_FLAGS" in variables:
-        import jax
-
-        jax.devices()  # the CPU back end would refuse a TPU's flags, so it reads its own first
-    for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"):
-        if name in variables:
-            os.environ[name] = str(variables[name])
 
 
 def _compile(cluster: OfflineCluster, case: Case) -> Iterator[dict[str, Any]]:

@@ -28,14 +28,12 @@ STOPPED = "The cluster's workers were stopped, and their arrays are lost."
 class Member:
     """One worker of a cluster."""
 
-    __module__ = "xla_orch"
-
     rank: int
     pid: int
     node: str
     device: str
-    target: Target = dataclasses.field(repr=False)
-    note: str = dataclasses.field(default="", repr=False)  # how its node differs from the rest
+    _target: Target = dataclasses.field(repr=False)
+    _note: str = dataclasses.field(default="", repr=False)  # how its node differs from the rest
 
 
 class Sites:
@@ -151,7 +149,7 @@ class Blame:
         return f"ranks {_listed(ranks)} (node{'s' * (len(nodes) > 1)} {_listed(nodes)})"
 
     def notes(self, ranks: Iterable[int]) -> list[str]:
-        return [note for note in dict.fromkeys(self.members[r].note for r in ranks) if note]
+        return [note for note in dict.fromkeys(self.members[r]._note for r in ranks) if note]
 
 
 def _listed(items: Sequence[object]) -> str:

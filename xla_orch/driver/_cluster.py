@@ -6,6 +6,7 @@ import dataclasses
 import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
@@ -16,7 +17,7 @@ from jax.sharding import AxisType
 from xla_orch import _jax
 from xla_orch._errors import ConfigError, Error
 from xla_orch.cache._store import open_cache
-from xla_orch.driver import _functions, _save, _stats, _torch_xla
+from xla_orch.driver import _functions, _inbox, _save, _stats, _torch_xla
 from xla_orch.driver._axes import mesh_spec
 from xla_orch.driver._blame import Member
 from xla_orch.driver._compile_log import Compilation
@@ -130,7 +131,7 @@ class Cluster:
         """A mesh over all workers, or over `ranks`, which fill the axes in row-major order."""
         spec = mesh_spec(axes, ranks, axis_types, len(self._stream.members))
         if self.platform == "tpu":
-            spec = _coords.lay_out(spec, [w.target for w in self.workers], arrange=ranks is None)
+            spec = _coords.lay_out(spec, [w._target for w in self.workers], arrange=ranks is None)
         with self._stream.order:
             if spec not in self._meshes:
                 kind = Mesh if self.runtime == "jax" else _torch_xla.TorchXlaMesh
@@ -185,6 +186,10 @@ class Cluster:
     def _health(self, ranks: Sequence[int], timeout: float) -> dict[int, Health | None]:
         return self._gang.health(ranks, timeout)
 
+    def _mark(self) -> _inbox.Request:
+        """Done once every worker has finished all earlier calls."""
+        return self._stream.ask(self._everyone, FETCH, ((), ()))
+
     def _has_made(self, group: Group, array_id: int) -> bool:
         """Asks beside the stream, where the question would wait its turn."""
         self._stream.outbox.flush()
@@ -218,8 +223,9 @@ class Cluster:
         if stream.reported:
             return
         try:
+            start = time.monotonic()
             stream.admit(self._everyone, timeout)
-            stream.results(stream.ask(self._everyone, FETCH, ((), ())), timeout)
+            stream.results(self._mark(), timeout and max(timeout + start - time.monotonic(), 0))
             self._refresh(drain=False)
         except TimeoutError:
             doomed = stream.blame.since is not None and not stream.blame.rescued

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import logging
@@ -9,7 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from xla_orch._errors import ConfigError
 from xla_orch.cache._explain import explain
@@ -24,7 +25,8 @@ _STORM_PAUSE = 60.0
 _log = logging.getLogger("xla_orch")
 
 
-class Compilation(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Compilation:
     """A program that the cache did not have."""
 
     name: str

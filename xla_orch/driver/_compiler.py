@@ -51,11 +51,11 @@ class Compiler:
         `callbacks` is None, a parcel of host callbacks, or the id of the workers' own trace.
         """
         members = self.stream.members
-        chips = [members[rank].target.chip for rank in mesh.ranks]
+        chips = [members[rank]._target.chip for rank in mesh.ranks]
         made: dict[Any, Key] = {}
         keys = {}
         for rank in mesh.ranks:
-            program, target = programs[rank], dataclasses.replace(members[rank].target, chip=())
+            program, target = programs[rank], dataclasses.replace(members[rank]._target, chip=())
             if (alike := (program.digest, target)) not in made:
                 made[alike] = make_key(program, mesh._spec, target, chips)
             keys[rank] = made[alike]

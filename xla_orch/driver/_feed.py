@@ -30,9 +30,7 @@ _MAX_PREFETCH = 64
 
 
 class Feed:
-    """An iterator over batches of `xo.Array`s. `step` is the number of the next one."""
-
-    __module__ = "xla_orch"
+    """An iterator over batches of `xo.Array`s."""
 
     def __init__(
         self,
@@ -50,7 +48,7 @@ class Feed:
             raise ConfigError(f"start must be a step, 0 or later, not {start!r}")
         if type(prefetch) is not int or not 1 <= prefetch <= _MAX_PREFETCH:
             raise ConfigError(f"prefetch must be from 1 to {_MAX_PREFETCH}, not {prefetch!r}")
-        self.step = start
+        self._step = start
         self._mesh = mesh
         self._prefetch = prefetch
         self._specs = jax.tree.map(
@@ -72,6 +70,11 @@ class Feed:
         self._end = weakref.finalize(self, _release, mesh, self._id, self._peeks)
         self._end.atexit = False
         self._look_ahead()
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch."""
+        return self._step
 
     def __iter__(self) -> "Feed":
         return self
@@ -95,9 +98,9 @@ class Feed:
             except Error:
                 self.close()
                 raise
-            fields = (self._id, self.step, arrays, [preview.mark for preview in previews])
+            fields = (self._id, self._step, arrays, [preview.mark for preview in previews])
             seq = stream.submit(group, BATCH, fields, outputs=len(types))
-            self.step += 1
+            self._step += 1
             self._peeks.popleft()
             batch = structure.unflatten(Array(i, made) for i, made in enumerate(types, seq + 1))
             self._look_ahead()
@@ -116,7 +119,7 @@ class Feed:
     def _look_ahead(self) -> None:
         while len(self._peeks) < self._prefetch:
             request = Request(len(self._loaders.ranks))
-            fields = (self._id, self.step, self.step + len(self._peeks))
+            fields = (self._id, self._step, self._step + len(self._peeks))
             self._mesh._stream.submit(self._mesh._group, PEEK, fields, request=request)
             self._peeks.append(request)
 
@@ -126,7 +129,7 @@ class Feed:
             name, ranks = self._mesh._stream.blame.name, self._loaders.ranks
             ended = [rank for rank, preview in zip(ranks, previews, strict=True) if not preview]
             warnings.warn(
-                f"mesh.feed ends before step {self.step}, where the data of {name(ended)} ran "
+                f"mesh.feed ends before step {self._step}, where the data of {name(ended)} ran "
                 f"out. The rest of that of {name([r for r in ranks if r not in ended])} is not "
                 "used. To use it all, pad the iterators to one length.",
                 RuntimeWarning,
@@ -179,7 +182,7 @@ class Feed:
 
     def _disagreement(self, ranks: tuple[int, int], what: str) -> ProgramError:
         return ProgramError(
-            f"At step {self.step} of mesh.feed, the iterators of ranks {ranks[0]} and {ranks[1]} "
+            f"At step {self._step} of mesh.feed, the iterators of ranks {ranks[0]} and {ranks[1]} "
             f"gave different {what}.",
             ranks,
         )

@@ -1,7 +1,8 @@
 """Sends users' Python to workers: for `mesh.run`, `mesh.make_array` and tracing."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -62,15 +63,24 @@ def make(
     fields = (mesh._spec, [made.array for made in types], pack((fn, paths), "the function"))
     mesh._stream.admit(mesh._group)
     request = _submit(mesh, MAKE, fields, len(types))
-    # Made before the wait, so that a failure or an interrupt frees what some ranks hold.
+    with being_made(mesh, request, types) as handles:
+        mesh._stream.results(request)
+    return handles
+
+
+@contextlib.contextmanager
+def being_made(mesh: "Mesh", request: Request, types: Sequence[ArrayType]) -> Iterator[list[Array]]:
+    """Around the wait for arrays that a replay might not make alike.
+
+    The handles come first, so that a failure or an interrupt frees what some ranks hold.
+    """
     handles = [Array(request.seq + 1 + i, made) for i, made in enumerate(types)]
     try:
-        mesh._stream.results(request)
+        yield handles
         mesh._stream.secure(request.seq)
     except BaseException:
         handles.clear()
         raise
-    return handles
 
 
 def _submit(mesh: "Mesh", op: str, fields: tuple[Any, ...], outputs: int) -> Request:

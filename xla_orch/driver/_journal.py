@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from xla_orch.driver._inbox import Request
 from xla_orch.protocol import _instructions as ops
-from xla_orch.protocol._instructions import COMPILE, EXECUTE, LOAD, Fault
+from xla_orch.protocol._instructions import COMPILE, EXECUTE, LOAD, Fault, Instruction
 
-Instruction = tuple[Any, ...]
 # The ranks, the frees, and one instruction for all or a list with one for each.
 Entry = tuple[tuple[int, ...], Any, Instruction | list[Instruction]]
 

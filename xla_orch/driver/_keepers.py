@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from xla_orch._errors import ConfigError
-from xla_orch.driver._launch import start_keeper
+from xla_orch.driver._actors import start_keeper
 from xla_orch.placement._reserve import live_nodes
 from xla_orch.protocol._snapshots import Holders
 

@@ -1,6 +1,5 @@
 """Starts a gang: one generation of workers, joined by `jax.distributed`."""
 
-import collections
 import contextlib
 import dataclasses
 import logging
@@ -8,19 +7,14 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import ray
 from ray.runtime_env import RuntimeEnv
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from xla_orch._errors import ConfigError, PlacementError, PreflightError, ProgramError, WorkerLost
-from xla_orch.actors._coordinator import Coordinator
-from xla_orch.actors._keeper import Keeper
-from xla_orch.actors._relay import Relay
-from xla_orch.actors._worker import Worker
 from xla_orch.driver import _rollcall, _torch_xla
+from xla_orch.driver._actors import Actors
 from xla_orch.driver._blame import COORDINATOR, Member
 from xla_orch.driver._preflight import Preflight
 from xla_orch.frontends._pickling import Parcel
@@ -32,14 +26,8 @@ from xla_orch.protocol._instructions import Health, Report
 
 _log = logging.getLogger("xla_orch")
 
-_RELAY_FROM = 32  # workers. With fewer, the extra hop costs more than the sends that it saves.
 _SETUP = "setup"
 _DROP_ROUNDS = 3  # An autoscaler could bring bad nodes for ever.
-
-_Worker: Any = ray.remote(Worker)
-_Relay: Any = ray.remote(Relay)
-_Coordinator: Any = ray.remote(Coordinator)
-_Keeper: Any = ray.remote(Keeper)
 
 
 def launch(
@@ -80,54 +68,6 @@ def launch(
             request = dataclasses.replace(request, exclude_nodes=excluded)
 
 
-def _helper_on(node_id: str, kind: Any, runtime_env: Mapping[str, Any] | None) -> Any:
-    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    options = {"num_cpus": 0, "runtime_env": dict(runtime_env or {}), "max_concurrency": 8}
-    return kind.options(scheduling_strategy=there, **options).remote()
-
-
-def start_keeper(node_id: str, runtime_env: Mapping[str, Any] | None) -> Any:
-    return _helper_on(node_id, _Keeper, runtime_env)
-
-
-class Actors:
-    """The processes of one gang. They hold no device until it forms."""
-
-    def __init__(self, slots: Sequence[Slot], runtime_env: Mapping[str, Any] | None) -> None:
-        runtime_env = dict(runtime_env or {})
-        self.workers: list[Any] = []
-        for slot in slots:
-            needed = slot.options.get("runtime_env", {}).get("env_vars", {})
-            variables = {**runtime_env.get("env_vars", {}), **needed}
-            env = {**runtime_env, "env_vars": variables} if variables else runtime_env
-            options = {**slot.options, "runtime_env": env, "max_concurrency": 8}
-            self.workers.append(_Worker.options(**options).remote())
-        self.coordinator: Any = None  # one worker needs none
-        if len(slots) > 1:
-            self.coordinator = _helper_on(slots[0].node_id, _Coordinator, runtime_env)
-        self.relays: dict[str, Any] = {}  # by node, in a large gang
-        counts = collections.Counter(slot.node_id for slot in slots)
-        for node in [n for n in counts if counts[n] > 1] if len(slots) >= _RELAY_FROM else ():
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            options = {"num_cpus": 0, "scheduling_strategy": there, "runtime_env": runtime_env}
-            self.relays[node] = _Relay.options(**options).remote()
-
-    def stand_by(self) -> list[Future[Any]]:
-        """Has them get ready. Each future is done when one of them dies."""
-        calls = [worker.stand_by.remote() for worker in self.workers]
-        calls += [self.coordinator.live.remote()] if self.coordinator else []
-        return [call.future() for call in calls]
-
-    def outlive(self, pids: Sequence[Sequence[int]]) -> None:
-        """Waits until each worker has seen its processes end, or has died itself."""
-        calls = [w.outlive.remote(each) for w, each in zip(self.workers, pids, strict=True)]
-        ray.wait(calls, num_returns=len(calls), timeout=120)
-
-    def stop(self) -> None:
-        for actor in filter(None, [*self.workers, self.coordinator, *self.relays.values()]):
-            ray.kill(actor)
-
-
 class Gang:
     def __init__(
         self,
@@ -136,7 +76,7 @@ class Gang:
         reservation: Reservation,
         runtime_env: Mapping[str, Any] | None,
         setup: Parcel | None,
-        preflight: str = "raise",
+        preflight: str,
         runtime: str = "jax",
         actors: Actors | None = None,
     ) -> None:
@@ -148,8 +88,7 @@ class Gang:
         self._session = session
         self._slots = reservation.slots
         self._workers: list[Any] = []
-        self._coordinator: Any = None
-        self._relays: dict[str, Any] = {}
+        self._actors = actors
         try:
             runtime_env = _checked(runtime_env)
             self._preflight = Preflight(preflight, reservation, runtime_env)
@@ -164,8 +103,8 @@ class Gang:
 
     def _start(self, actors: Actors) -> str | None:
         """Returns the coordinator's address."""
-        self._workers, self._coordinator = actors.workers, actors.coordinator
-        self._relays = actors.relays
+        self._actors, self._workers = actors, actors.workers
+        self._coordinator, self._relays = actors.coordinator, actors.relays
         if self.number:  # A recovery must not sit through the others' wait for one that died.
             self.watch(self._abandon)
         coordinator = {}
@@ -316,9 +255,8 @@ class Gang:
             connection.close()
 
     def stop(self) -> None:
-        if self._session.connected:
-            for actor in filter(None, [*self._workers, self._coordinator, *self._relays.values()]):
-                ray.kill(actor)
+        if self._session.connected and self._actors:
+            self._actors.stop()
 
 
 def _checked(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from xla_orch.driver import _checkpoint_tree as trees
 from xla_orch.driver._array import Array, ArrayType
 from xla_orch.driver._checkpoint_folder import locate
 from xla_orch.driver._checkpoint_tree import Description, Leaf
+from xla_orch.driver._functions import being_made
 from xla_orch.driver._inbox import faults_of
 from xla_orch.driver._leaves import per_leaf
 from xla_orch.driver._save import await_saves
@@ -151,17 +152,11 @@ def _read(
     stream = mesh._stream
     fields = (mesh._spec, [made.array for made in types], source, names)
     request = stream.ask(mesh._group, _orbax.READ, fields, outputs=len(types))
-    # Made before the wait, so that a failure or an interrupt frees what some ranks hold.
-    handles = [Array(request.seq + 1 + i, made) for i, made in enumerate(types)]
-    try:
+    with being_made(mesh, request, types) as handles:
         stream.wait(request)
         if faults := faults_of(request):
             error = stream.blame.error(faults)
             if faults[0].details:  # not the storage's doing
                 raise error
             raise ConfigError(f"The checkpoint {source.folder} is damaged or unreadable: {error}")
-        stream.secure(request.seq)  # the checkpoint may be gone by the time of a loss
-    except BaseException:
-        handles.clear()
-        raise
     return handles

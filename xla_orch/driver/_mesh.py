@@ -32,7 +32,7 @@ class Mesh(MeshView):
     __module__ = "xla_orch"
 
     def __init__(self, cluster: "Cluster", spec: MeshSpec) -> None:
-        super().__init__(spec, cluster.workers[spec.ranks[0]].target)
+        super().__init__(spec, cluster.workers[spec.ranks[0]]._target)
         self.cluster = cluster
         self._stream = cluster._stream
         self._group = self._stream.group(spec.ranks)

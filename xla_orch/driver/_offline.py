@@ -1,6 +1,5 @@
 """A TPU slice with no hardware behind it, on which programs compile and never run."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -9,7 +8,7 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -30,6 +29,7 @@ from xla_orch.frontends import _lower
 from xla_orch.frontends._constants import build_lean
 from xla_orch.frontends._types import MeshView, axis_types
 from xla_orch.placement import _coords
+from xla_orch.placement._environment import environment
 from xla_orch.placement._tpu import Topology
 from xla_orch.protocol._arrays import MeshSpec
 from xla_orch.protocol._programs import Binary, Program, Target
@@ -174,7 +174,7 @@ def _declare(topology: Topology) -> tuple[list[Any], list[Target]]:
         raise ConfigError(
             f"Compiling for {topology} needs the TPU compiler. Install xla_orch[tpu], on Linux."
         )
-    with _environment(_libtpu_variables()):
+    with environment(_libtpu_variables()):
         devices: list[Any] = topologies.get_topology_desc(
             str(topology),
             "tpu",
@@ -202,18 +202,3 @@ def _libtpu_variables() -> dict[str, str]:
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",
         "TPU_WORKER_HOSTNAMES": "localhost",
     }
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """For a moment only, since a Ray that starts later would pass the variables to workers."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -1,13 +1,13 @@
 """What `Cluster(recover=...)` takes."""
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xla_orch._errors import ConfigError
-from xla_orch.cache._upkeep import parse_size
+from xla_orch.formats._sizes import parse_size
+from xla_orch.formats._tree import suggest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,7 @@ def settings_from(recover: Any, runtime: str = "jax") -> Settings | None:
     names = [field.name for field in dataclasses.fields(Settings)]
     for name in given:
         if name not in names:
-            close = difflib.get_close_matches(str(name), names, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(names)}."
-            raise ConfigError(f"recover has no setting {name!r}. {hint}")
+            raise ConfigError(f"recover has no setting {name!r}. {suggest(name, names)}")
     if "log_size" in given:
         given["log_size"] = parse_size(given["log_size"], "recover's log_size")
     settings = Settings(**given)

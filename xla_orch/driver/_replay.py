@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from xla_orch.driver._inbox import Request, faults_of
-from xla_orch.driver._journal import Entry, Instruction, Journal, defined_id, forms, head
+from xla_orch.driver._journal import Entry, Journal, defined_id, forms, head
 from xla_orch.protocol import _instructions as ops
 from xla_orch.protocol import _orbax
-from xla_orch.protocol._instructions import Fault
+from xla_orch.protocol._instructions import Fault, Instruction
 from xla_orch.protocol._snapshots import MUTE, REBUILD, RESTORE, SKIP, SNAPSHOT, Holders
 from xla_orch.protocol._wire import MIN_COST, WINDOW, blob
 

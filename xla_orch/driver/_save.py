@@ -70,22 +70,22 @@ def check_shared(stream: Stream, group: Group, parent: Folder) -> None:
 def await_saves(within: Folder) -> None:
     """Waits for this process's saves to that folder, or into it."""
     for pending in _unsettled[:]:
-        if f"{pending.target}/".startswith(f"{within}/"):
-            pending.ended.wait()
+        if f"{pending._target}/".startswith(f"{within}/"):
+            pending._ended.wait()
 
 
 def spare_saves(stream: Stream, seconds: float) -> None:
     """Gives a cluster's saves that long to finish, before an exception closes it."""
     deadline = time.monotonic() + seconds
     for pending in _unsettled[:]:
-        if pending.stream is stream:
-            pending.ended.wait(max(deadline - time.monotonic(), 0))
+        if pending._stream is stream:
+            pending._ended.wait(max(deadline - time.monotonic(), 0))
 
 
 def finish_saves(stream: Stream) -> None:
     """Waits for a cluster's saves, and raises a failure that nobody has asked about."""
-    for pending in [pending for pending in _unsettled[:] if pending.stream is stream]:
-        pending.ended.wait()
+    for pending in [pending for pending in _unsettled[:] if pending._stream is stream]:
+        pending._ended.wait()
         if pending in _unsettled and pending.exception() and not stream.inbox.failure:
             pending.result()
 
@@ -104,9 +104,9 @@ class _Save(Future[None]):
     def __init__(self, target: Folder, tree: Any) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
-        self.target = target
-        self.ended = threading.Event()
-        self.stream: Stream | None = None
+        self._target = target
+        self._ended = threading.Event()
+        self._stream: Stream | None = None
         self._nodes = list(trees.containers(tree))
         self._leaves: list[Leaf] = []
         self._on_host: list[_orbax.Shard] = []
@@ -116,13 +116,15 @@ class _Save(Future[None]):
         if not any(leaf.stored for leaf in self._leaves):
             raise ConfigError("the tree holds no array or number, so there is nothing to save")
         self._parent = Folder(target.location.rpartition("/")[0] or "/")
+        if target.remote and not self._parent.remote:
+            raise ConfigError(f"A checkpoint needs a folder within the bucket, as {target}/state")
         self._answered = threading.Event()
         self._request = Request(0)
         group = self._prepare(handles) if handles else None
         if target.remote:  # where the draft has the checkpoint's own name
             await_saves(target)
         with _lock, _storage_errors(target):
-            earlier = [p for p in _unsettled if p.target.location == target.location]
+            earlier = [p for p in _unsettled if p._target.location == target.location]
             if not earlier and not target.remote:
                 folders.remove_unfinished(self._parent, os.path.basename(target.location))
             self._draft = folders.Draft(target)
@@ -171,29 +173,29 @@ class _Save(Future[None]):
         meshes = {handle.mesh for _, handle in handles}
         if len({mesh._stream for mesh in meshes}) > 1:
             raise ConfigError("the tree holds arrays of several clusters. Save each one's apart.")
-        self.stream = stream = handles[0][1].mesh._stream
+        self._stream = stream = handles[0][1].mesh._stream
         group = stream.group(rank for mesh in meshes for rank in mesh.ranks)
         check_shared(stream, group, self._parent)
         stream.admit(group)
         return group
 
     def _send(self, group: Group, handles: list[tuple[Leaf, Array]]) -> None:
-        assert self.stream is not None
+        assert self._stream is not None
         self._request = Request(len(group.links), lambda _: self._answered.set())
         shares = _shares(handles)
-        with self.stream.order:
+        with self._stream.order:
             for leaf, handle in handles:
                 check_live(handle, f"the leaf {leaf.name!r}")
 
             def fields(rank: int) -> tuple[Any, ...]:
                 return self._draft.folder, [(h._id, *where) for h, *where in shares[rank]]
 
-            self.stream.submit(group, _orbax.SAVE, fields, request=self._request)
+            self._stream.submit(group, _orbax.SAVE, fields, request=self._request)
 
     def _finish(self, earlier: list["_Save"]) -> None:
         failure = None
         try:
-            with _storage_errors(self.target):
+            with _storage_errors(self._target):
                 self._commit(earlier)
         except BaseException as error:
             failure = error
@@ -204,9 +206,9 @@ class _Save(Future[None]):
             self._settle()
             self.set_result(None)
         else:
-            _log.warning("%s was not saved: %s", self.target, str(failure).partition("\n")[0])
+            _log.warning("%s was not saved: %s", self._target, str(failure).partition("\n")[0])
             self.set_exception(failure)
-        self.ended.set()
+        self._ended.set()
 
     def _commit(self, earlier: list["_Save"]) -> None:
         folder, request = self._draft.folder, self._request
@@ -217,12 +219,12 @@ class _Save(Future[None]):
             self._answered.wait()
         if request.failure:
             raise copy.copy(request.failure)
-        if self.stream and (faults := faults_of(request)):
-            error = self.stream.blame.error(faults)
-            raise ProgramError(f"The checkpoint {self.target} was not saved: {error}", error.ranks)
+        if self._stream and (faults := faults_of(request)):
+            error = self._stream.blame.error(faults)
+            raise ProgramError(f"The checkpoint {self._target} was not saved: {error}", error.ranks)
         _orbax.merge(folder, [*databases, *filter(None, request.replies.values())])
         while earlier:
-            earlier.pop().ended.wait()
+            earlier.pop()._ended.wait()
         self._draft.commit()
 
     def _settle(self) -> None:
@@ -236,8 +238,8 @@ class _Save(Future[None]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
         self._settle()
-        if self.stream and self._request.failure:
-            self.stream.reported = True
+        if self._stream and self._request.failure:
+            self._stream.reported = True
         return error
 
 
@@ -247,10 +249,7 @@ def _shares(handles: list[tuple[Leaf, Array]]) -> dict[int, list[tuple[Any, ...]
     burden: collections.Counter[int] = collections.Counter()
     for leaf, handle in handles:
         placed = handle._type
-        holders: dict[tuple[int, ...], list[int]] = {}
-        for rank, index in placed.indices.items():
-            holders.setdefault(tuple(part.start for part in index), []).append(rank)
-        for ranks in holders.values():
+        for ranks in placed.holders.values():
             rank = min(ranks, key=burden.__getitem__)
             burden[rank] += math.prod(placed.shard_shape) * placed.stored_dtype.itemsize
             shares[rank].append(

@@ -35,8 +35,6 @@ class Source:
 class Lowered:
     """A function as StableHLO. `mesh.jit(fn).lower(...)` returns one."""
 
-    __module__ = "xla_orch"
-
     def __init__(
         self,
         mesh: "Mesh",
@@ -85,8 +83,6 @@ class Lowered:
 
 class Compiled:
     """A program that is loaded on a mesh's workers. Call it without the static arguments."""
-
-    __module__ = "xla_orch"
 
     def __init__(self, lowered: Lowered, executable: "Executable") -> None:
         self._mesh = lowered._mesh

@@ -12,8 +12,9 @@ from typing import Any
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from xla_orch._errors import PlacementError, PreflightError
+from xla_orch.driver._actors import Actors
 from xla_orch.driver._blame import Member
-from xla_orch.driver._launch import Actors, Gang, launch
+from xla_orch.driver._launch import Gang, launch
 from xla_orch.frontends._pickling import Parcel
 from xla_orch.placement import _plan, _tpu
 from xla_orch.placement._reserve import Request, Reservation, Slot, live_nodes
@@ -120,7 +121,7 @@ class Standby:
         finally:
             self._actors, self._deaths = None, []
         for rank, old in enumerate(self._members):
-            gang.members[rank] = dataclasses.replace(gang.members[rank], note=old.note)
+            gang.members[rank] = dataclasses.replace(gang.members[rank], _note=old._note)
         self.gang = gang
 
     def _form_elsewhere(self, avoided: list[str]) -> None:
@@ -217,10 +218,10 @@ def beside(slot: Slot, gpu: str | None, set_threads: bool) -> Slot:
 
 def unlike(old: Member, new: Member) -> str | None:
     """Why a binary for `old` might not run on `new`, or give other bits there."""
-    if missing := set(old.target.cpu_features) - set(new.target.cpu_features):
+    if missing := set(old._target.cpu_features) - set(new._target.cpu_features):
         return f"its processor lacks {', '.join(sorted(missing))}"
     for field in dataclasses.fields(Target):
-        was, now = getattr(old.target, field.name), getattr(new.target, field.name)
+        was, now = getattr(old._target, field.name), getattr(new._target, field.name)
         if field.name != "cpu_features" and was != now:
             return f"its {field.name} is {now}, not {was}"
     return None

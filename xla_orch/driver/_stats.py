@@ -5,14 +5,14 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from xla_orch.protocol._instructions import BUCKETS_PER_E, Report, Timing
 
 _NONE = Timing(0, 0.0, {}, {})
 
 
-class Span(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Span:
     """A stretch of a worker's time. `kind`: "execute", "compile", "load", "run" or "transfer"."""
 
     rank: int
@@ -97,7 +97,7 @@ def _percentile(histogram: Mapping[int, int], q: float) -> float:
     return math.nan
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
     """Totals since the cluster started. `later - earlier` gives those of the time between."""
 

@@ -8,11 +8,11 @@ import jax
 from jax.sharding import PartitionSpec
 
 from xla_orch._errors import ConfigError
-from xla_orch.cache._upkeep import parse_size
 from xla_orch.driver._array import Array
 from xla_orch.driver._leaves import per_leaf
 from xla_orch.driver._stages import Lowered
 from xla_orch.driver._tracing import Statics, Tracer
+from xla_orch.formats._sizes import parse_size
 from xla_orch.frontends._types import jax_format, placed, shape_dtype_struct
 from xla_orch.planner._pins import Pins, read_pins
 from xla_orch.protocol._arrays import ArraySpec, Sharding, Spec

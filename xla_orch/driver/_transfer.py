@@ -115,7 +115,7 @@ def _use_collectives(
     elif source._target.platform == "tpu":
         members = source._stream.members
         try:
-            check_box({r: members[r].target.chip[:-1] for r in source.ranks + target.ranks})
+            check_box({r: members[r]._target.chip[:-1] for r in source.ranks + target.ranks})
         except ConfigError:
             obstacle = "the two meshes together are not a box of chips"
     if options.collectives and obstacle:

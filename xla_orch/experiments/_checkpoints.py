@@ -21,7 +21,6 @@ from xla_orch.experiments._interrupts import Interrupts
 from xla_orch.experiments._progress import say
 from xla_orch.experiments._results import lasting_location
 from xla_orch.experiments._schema import Checkpoint
-from xla_orch.protocol._instructions import FETCH
 from xla_orch.protocol._storage import Folder, reason
 
 _log = logging.getLogger(__name__)
@@ -105,7 +104,8 @@ class Checkpoints:
         source = self._folder
         found = folders.steps(source) if source and self._usable is not False else []
         if not found and self._settings.start_from:
-            source = Folder.named(self._settings.start_from, "checkpoint.start_from")
+            earlier = lasting_location(self._settings.start_from)
+            source = Folder.named(earlier, "checkpoint.start_from")
             if not (found := folders.steps(source)):
                 raise xo.ConfigError(f"checkpoint.start_from: {source} holds no step's checkpoint.")
         if source is None or not found:
@@ -196,7 +196,7 @@ class _Pace:
         if self._left > 0:
             return
         stream = self._cluster._stream
-        earlier, self._mark = self._mark, stream.ask(self._cluster._everyone, FETCH, ((), ()))
+        earlier, self._mark = self._mark, self._cluster._mark()
         if earlier:
             stream.wait(earlier)
         now = time.monotonic()

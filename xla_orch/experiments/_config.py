@@ -13,7 +13,8 @@ from xla_orch.experiments import _meshes, _sweep
 from xla_orch.experiments._entry import Entry, load_entry, load_function
 from xla_orch.experiments._interpolate import interpolate
 from xla_orch.experiments._json import to_json
-from xla_orch.experiments._schema import Progress, Settings, validate
+from xla_orch.experiments._schema import Progress, Settings
+from xla_orch.experiments._validate import validate
 from xla_orch.formats import _yaml
 from xla_orch.formats._tree import Node, assign, merge
 

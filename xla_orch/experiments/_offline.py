@@ -2,18 +2,42 @@
 
 import contextlib
 import copy
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from xla_orch._errors import ConfigError
 from xla_orch.driver._offline import OfflineCluster, device_count
 from xla_orch.experiments._config import Case
 from xla_orch.experiments._meshes import lay_out
 from xla_orch.experiments._run import Run
+from xla_orch.placement._tpu import Topology
 
 Programs = Mapping[str, tuple[Any, tuple[Any, ...]]]
+
+
+def on_slice(topology: str | None) -> tuple[str, ...]:
+    """The overrides that put an experiment on a whole TPU slice, if one is named."""
+    if topology is None:
+        return ()
+    parsed = Topology.parse(topology)
+    return f"cluster.topology='{parsed}'", f"cluster.devices={parsed.chips}"
+
+
+def open_offline(keys: Mapping[str, Any]) -> OfflineCluster:
+    """For a config's `cluster`. The flags that it gives its workers are part of their key."""
+    variables = (keys.get("runtime_env") or {}).get("env_vars") or {}
+    if "XLA_FLAGS" in variables:
+        jax.devices()  # the CPU back end would refuse a TPU's flags, so it reads its own first
+    for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"):
+        if name in variables:
+            os.environ[name] = str(variables[name])
+    stored = {name: keys.get(name) for name in ("cache_dir", "cache_size")}
+    return OfflineCluster(keys["topology"], **stored)
 
 
 @contextlib.contextmanager
@@ -34,7 +58,7 @@ def offline_programs(cluster: OfflineCluster, case: Case) -> Iterator[tuple[Run,
             meshes={name: m.on(cluster, devices) for name, m in named.items()},
             params=copy.deepcopy(case.params),
             folder=Path(folder),
-            metrics=None,  # type: ignore[arg-type]
+            metrics=None,
             profiler=None,
         )
         programs = hook(run)

@@ -35,7 +35,7 @@ class Run:
         meshes: Mapping[str, "Mesh"],
         params: Mapping[str, Any],
         folder: Path,
-        metrics: "MetricsLog",
+        metrics: "MetricsLog | None",
         profiler: "Profiler | None",
         checkpoints: "Checkpoints | None" = None,
     ) -> None:
@@ -50,6 +50,8 @@ class Run:
 
     def log(self, step: int, **metrics: Any) -> None:
         """Records values for a step. It does not wait for the `xo.Array`s among them."""
+        if self._metrics is None:
+            raise ConfigError("programs(run) has no results, so it cannot log.")
         step = int(step)
         self._metrics.add(step, metrics)
         if self._profiler is not None:

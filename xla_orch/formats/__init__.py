@@ -1,1 +1,1 @@
-"""Reading the files that people type. Private."""
+"""Internal: reads the files and values that people type."""

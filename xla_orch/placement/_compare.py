@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from xla_orch.placement import _minimums
 from xla_orch.placement._reports import Finding, Report, merge, show, version
+from xla_orch.protocol._programs import INERT_FLAGS
 
 DRIVER = "the driver"
 
-# These say where output goes or what a process opens, and change no compiled code.
-_LOCAL_FLAGS = ("--xla_dump", "--xla_gpu_cuda_data_dir", "--xla_force_host_platform_device_count")
 _WORD_LISTS = ("CPU features", "XLA flags", "libtpu flags")
 
 
@@ -23,7 +22,7 @@ def _leading(count: int) -> Callable[[str], str]:
 
 
 def _compiler_flags(value: str) -> str:
-    return " ".join(word for word in value.split() if not word.startswith(_LOCAL_FLAGS))
+    return " ".join(word for word in value.split() if not word.lstrip("-").startswith(INERT_FLAGS))
 
 
 @dataclasses.dataclass(frozen=True)

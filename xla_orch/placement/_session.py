@@ -18,6 +18,7 @@ import ray.util.client
 from ray._private import ray_constants
 
 from xla_orch._errors import ConfigError, PlacementError
+from xla_orch.placement._environment import environment
 
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 _CONNECT_SECONDS = 10
@@ -182,19 +183,12 @@ def _single_machine() -> Iterator[None]:
         # Ray would print all that libtpu has ever logged on this machine.
         wanted["TPU_LOG_DIR"] = tempfile.mkdtemp(prefix="tpu_logs-")
         atexit.register(shutil.rmtree, wanted["TPU_LOG_DIR"], ignore_errors=True)
-    before = {name: os.environ.get(name) for name in wanted}
-    switch = ray_constants.ENABLE_RAY_CLUSTER
-    os.environ.update(wanted)
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    switch, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        yield
+        with environment(wanted):
+            yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = switch
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def _init(**options: Any) -> None:

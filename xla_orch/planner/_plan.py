@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from xla_orch.cache._upkeep import format_size
+from xla_orch.formats._sizes import format_size
 from xla_orch.planner._pins import write_pins
 from xla_orch.protocol._arrays import ArraySpec
 
@@ -43,8 +43,6 @@ class Plan:
         candidates: The chosen one, and then the runners-up.
         memory_limit: The bytes that one device may use.
     """
-
-    __module__ = "xla_orch"
 
     name: str
     in_shardings: tuple[Any, ...]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from xla_orch._errors import ConfigError
-from xla_orch.cache._upkeep import format_size
+from xla_orch.formats._sizes import format_size
 from xla_orch.planner._costs import Model
 from xla_orch.planner._plan import Candidate
 from xla_orch.planner._solver import Draft, Family, Solver
@@ -65,9 +65,9 @@ class Search:
         models: Sequence[Model],
         limit: int,
         check: Callable[[list[Draft]], list[Facts]],
-        fixed_roles: bool = False,
-        finalists: int = 3,
-        spread: float = 1.5,
+        fixed_roles: bool,
+        finalists: int,
+        spread: float,
     ) -> None:
         self._limit, self._check, self._spread = limit, check, spread
         self._finalists = finalists

@@ -42,12 +42,28 @@ class Binary:
     constants: tuple[ArraySpec, ...] = ()  # arguments after the inputs, which `data` begins with
 
 
+# A flag counts unless it is known not to reach the code: a needless miss beats a stale hit.
+INERT_FLAGS = (
+    "xla_dump_",
+    "xla_enable_dumping",
+    "xla_detailed_logging",
+    "xla_force_host_platform_device_count",
+    "xla_gpu_cuda_data_dir",
+    "xla_gpu_dump_",
+    "xla_gpu_experimental_autotune_cache_mode",
+    "xla_gpu_force_compilation_parallelism",
+    "xla_gpu_kernel_cache_file",
+    "xla_gpu_per_fusion_autotune_cache_dir",
+    "xla_gpu_shard_autotuning",
+)
+
+
 @dataclass(frozen=True)
 class Target:
     """A worker's device and toolchain: everything on its side that can change a binary."""
 
     platform: str  # "cpu", "gpu" or "tpu"
-    lowering_platform: str  # JAX's finer name: "cpu", "cuda", "rocm" or "tpu"
+    lowering_platform: str  # JAX's finer name: "cpu", "cuda" or "tpu"
     device_kind: str
     cores: int | None  # as in jax.sharding.AbstractDevice
     versions: tuple[tuple[str, str], ...]  # installed jaxlib, plugins and libtpu, sorted

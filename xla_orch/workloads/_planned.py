@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, field_validator, model_validator
 
-from xla_orch.cache._upkeep import parse_size
+from xla_orch.formats._sizes import parse_size
 from xla_orch.planner._pins import read_pins
 
 
@@ -34,7 +34,7 @@ class Planned(BaseModel):
             raise ValueError("memory_limit and measure are for the planner. Set shardings to auto.")
         return self
 
-    def planner_options(self) -> dict[str, Any]:
+    def _planner_options(self) -> dict[str, Any]:
         """For `mesh.jit`, beside `in_shardings="auto"`."""
         file = None if self.shardings == "auto" else self.shardings
         return {"memory_limit": self.memory_limit, "measure": self.measure, "plan": file}

@@ -32,7 +32,7 @@ def programs(run: Run) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
         specs, data = state_specs(state, params, axes), batch_spec(axes)
         options: dict[str, Any] = {"in_shardings": (specs, data), "out_shardings": (specs, P())}
     else:
-        options = {"in_shardings": "auto", **params.planner_options()}
+        options = {"in_shardings": "auto", **params._planner_options()}
     step = jit(model.train_step, donate_argnums=0, **options)
     if params.shardings is not None:
         specs, data = step.plan(state, batch).in_shardings[0], "auto"

@@ -49,7 +49,7 @@ class _Job:
             "autocast": torch.bfloat16 if params.dtype == "bfloat16" else None,
         }
         if params.shardings is not None:
-            self.options |= {"shardings": "auto", "planner": params.planner_options()}
+            self.options |= {"shardings": "auto", "planner": params._planner_options()}
 
     def batch(self, step: int) -> _data.Batch:
         return self.images.batch(self.rows, self.params.seed, step, self.params.batch)
