@@ -82,6 +82,23 @@ def test_the_command_says_what_is_wrong(plan, tmp_path, monkeypatch):
         assert (done.exit_code, message in done.output) == (status, True), done.output
 
 
+def test_a_hook_may_ask_for_the_plan_that_the_command_is_making(plan, tmp_path, monkeypatch):
+    hook = """
+plain = programs
+def programs(run):
+    _, like = plain(run)["step"]
+    auto = run.mesh.jit(step, in_shardings="auto", donate_argnums=0)
+    first, second = getattr(auto.plan(*like), run.params["read"])
+    return {"step": (auto, like)}
+"""
+    (tmp_path / "asks.py").write_text(WORKLOAD + hook)
+    config = tmp_path / "exp.yaml"
+    config.write_text("entry: asks:train\nmesh: {data: 4}\nparams: {rows: 8, width: 64}\n")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert plan(config, "--keep-mesh", "params.read=out_shardings").exit_code == 0
+    assert "reads memory of a plan" in plan(config, "--keep-mesh", "params.read=memory").output
+
+
 def test_a_tpu_slice_is_planned_with_no_hardware(tmp_path):
     python = os.environ.get("XLA_ORCH_TEST_TPU_PYTHON")
     if not python and not importlib.util.find_spec("libtpu"):

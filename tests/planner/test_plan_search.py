@@ -149,6 +149,44 @@ def test_given_specs_and_constraints_are_kept_and_planned_around(local):
     assert (plan.in_shardings[0][0], plan.in_shardings[1]) == ([P(None, "a"), P("a")], P("b"))
 
 
+def test_a_given_spec_reaches_its_weights_moments_and_no_other_weight(local):
+    def step(weights, moments, x):
+        def loss(w):
+            return ((x @ w["gate"]["kernel"]) * (x @ w["up"]["kernel"])).sum()
+
+        moments = jax.tree.map(lambda m, g: 0.9 * m + g, moments, jax.grad(loss)(weights))
+        return jax.tree.map(lambda w, m: w - m, weights, moments), moments
+
+    like = {name: {"kernel": f32(512, 2048)} for name in ("gate", "up")}
+    mesh = local.mesh({"a": 2, "b": 2})
+
+    def specs(gate, up, **options):
+        given = ({"gate": gate, "up": up}, "auto", "auto")
+        jitted = mesh.jit(step, in_shardings=given, donate_argnums=(0, 1), **options)
+        weights, moments, _ = jitted.plan(like, like, f32(8, 512)).in_shardings
+        assert weights == moments
+        return weights["gate"]["kernel"], weights["up"]["kernel"]
+
+    assert specs(P(None, "b"), P("a", "b")) == (P(None, "b"), P("a", "b"))
+    gate, up = specs(P(), "auto", memory_limit="20MiB")
+    assert gate == P() != up
+
+
+def test_a_plan_whose_temporaries_are_far_below_the_estimate_is_found(line, monkeypatch):
+    monkeypatch.setattr("xla_orch.planner._search._FIRST_SCALE", 1e3)
+    monkeypatch.setattr("xla_orch.planner._search.Search._try_smallest", lambda _: None)
+    limit = auto(line).plan(*TALL).memory
+    assert auto(line, memory_limit=limit).plan(*TALL).memory == limit
+
+
+def test_a_large_result_that_does_not_fit_points_to_out_shardings(line):
+    fill = line.jit(
+        lambda x: jax.numpy.full((2048, 1024), x), in_shardings="auto", memory_limit=1e6
+    )
+    with pytest.raises(xo.ConfigError, match="try out_shardings"):
+        fill.plan(f32())
+
+
 def test_state_takes_the_sharding_that_its_result_was_given(line):
     step = auto(line, lambda w, x: w + x.T @ x, out_shardings=P(None, "x"))
     assert step.plan(f32(8, 8), f32(4, 8)).in_shardings[0] == P(None, "x")

@@ -3,9 +3,9 @@
 import contextlib
 import contextvars
 import copy
+import functools
 import math
 import threading
-import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -14,6 +14,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from xla_orch import _jax
+from xla_orch._errors import ConfigError
 from xla_orch.driver._array import Array
 from xla_orch.driver._jit import Jitted
 from xla_orch.driver._leaves import check_on, host_signature
@@ -103,8 +104,8 @@ class AutoJitted(Jitted):
         """The plan that a call with such arguments follows. They may be ShapeDtypeStructs."""
         dynamic, statics = self._split(args, kwargs)
         if _postponed.get():
-            specs = jax.tree.map(lambda _: PartitionSpec(), dynamic[0])
-            return cast(Plan, types.SimpleNamespace(in_shardings=specs, out_shardings=None))
+            results = functools.partial(self.eval_shape, *args, **kwargs)
+            return cast(Plan, _Postponed(dict(self._mesh.shape), dynamic[0], results))
         leaves, tree = jax.tree.flatten(dynamic)
         return self._tracer.decision(tree, leaves, statics).plan
 
@@ -134,6 +135,27 @@ class AutoJitted(Jitted):
             return self(*args, **kwargs)
 
         return lambda leaves, *_: found.around(call, leaves)
+
+
+class _Postponed:
+    """Stands for a plan that is yet to be made, and replicates everything."""
+
+    def __init__(self, mesh: dict[str, int], args: Any, results: Callable[[], Any]) -> None:
+        self.mesh = mesh
+        self.in_shardings = jax.tree.map(lambda _: PartitionSpec(), args)
+        self._results = results
+
+    @property
+    def out_shardings(self) -> Any:
+        return jax.tree.map(lambda _: PartitionSpec(), self._results())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise ConfigError(
+            f"programs(run) reads {name} of a plan that `xla-orch plan` has yet to make. There it "
+            "has only mesh, in_shardings and out_shardings. Read the rest in the entry."
+        )
 
 
 class _Mover:

@@ -37,7 +37,7 @@ from xla_orch.protocol._arrays import Spec, shard_shape
 from xla_orch.protocol._programs import Binary
 
 # Raise it when the stored record changes, or when the search should run again for everybody.
-_FORMAT = 1
+_FORMAT = 2
 # How much slower than the best a draft may look and still be compiled. The clock is a better
 # judge than the estimates, so it is shown more.
 _SPREAD, _MEASURED_SPREAD = 1.3, 3.0
@@ -177,7 +177,8 @@ def _compile(lowered: Lowered) -> tuple[Compiled | None, Facts]:
         raise DoesNotFit("This back end reports no memory use, so no plan can be shown to fit.")
     counts = {kind: round(cost[f"{kind} count"]) for kind in KINDS if f"{kind} count" in cost}
     sent = round(sum(cost.get(f"{kind} bytes", 0) for kind in KINDS))
-    return compiled, Facts(bytes_needed(memory), sent, counts)
+    code = memory.get("generated_code_size_in_bytes", 0)
+    return compiled, Facts(bytes_needed(memory), sent, counts, code)
 
 
 def _decision(options: Sequence[_Option], record: dict[str, Any], limit: int) -> Decision:

@@ -44,24 +44,35 @@ class Problem:
         self.outputs = [array.sharding and array.spec for array in program.outputs]
         self.feeds = _feeds(program, graph, *paths)
         self.state = set(self.feeds.values())
-        self.inputs = self._following(list(given))
         self.uses = uses_of_inputs(graph)
+        self.inputs = self._following(list(given), paths[0])
         tolls = [toll for operation in graph.operations for toll in operation.tolls]
         self.scanned = {strand for strand, kind, _ in tolls if kind == Kind.INDEXED}
         self.batch = self._batch({strand for strand, kind, _ in tolls if kind != Kind.SUMMED})
         self.temporaries = self._temporaries()
 
-    def _following(self, specs: list[Spec | None]) -> list[Spec | None]:
+    def _following(self, specs: list[Spec | None], paths: Sequence[Path]) -> list[Spec | None]:
         """State takes the spec that the user gave its next value, or its parameter."""
         for output, position in self.feeds.items():
             if specs[position] is None:
                 specs[position] = self.outputs[output]
-        values, state = self.graph.inputs, sorted(self.state)
-        alike = {i: (values[i].shape, *values[i].strands) for i in state}
-        leaders = {alike[i]: specs[i] for i in reversed(state) if specs[i] is not None}
-        for i in state:
-            if specs[i] is None:
-                specs[i] = leaders.get(alike[i])
+        alike = collections.defaultdict(list)
+        for i in sorted(self.state):
+            alike[self.graph.inputs[i].shape, *self.graph.inputs[i].strands].append(i)
+        for members in alike.values():
+            given = [i for i in members if specs[i] is not None]
+            if len(given) in (0, len(members)):
+                continue
+            # The dataflow cannot tell the moments of two weights that multiply the same value.
+            weights = [i for i in members if self.uses[i]] or given
+            owners = {
+                i: max(weights, key=lambda w: (w == i, _common_end(paths[w], paths[i])))
+                for i in members
+            }
+            leaders = {owners[i]: specs[i] for i in sorted(given, key=weights.__contains__)}
+            for i in members:
+                if specs[i] is None:
+                    specs[i] = leaders.get(owners[i])
         return specs
 
     def _batch(self, awkward: set[int]) -> int | None:
@@ -106,6 +117,11 @@ class Problem:
             peak = totals.index(max(totals))
             found += [value for value in values if value.born <= peak <= value.dies]
         return found
+
+
+def _common_end(a: Path, b: Path) -> int:
+    pairs = zip(reversed(a), reversed(b), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def uses_of_inputs(graph: Graph) -> dict[int, dict[Value, Operation]]:

@@ -29,6 +29,7 @@ class Facts(NamedTuple):
     memory: int
     sent: int = 0
     collectives: dict[str, int] | None = None  # how often each runs; None if it did not compile
+    code: int = 0  # the part of `memory` that more devices would not shrink
 
 
 @dataclasses.dataclass
@@ -83,6 +84,8 @@ class Search:
         self._compile_waiting()
         if not self._fitting():
             self._try_smallest()
+        if not self._fitting():
+            self._try_without_temporaries()
         if not (fitting := self._fitting()):
             raise DoesNotFit(self._explain())
         rest = [lead for lead in self._checked + self._waiting if lead not in fitting]
@@ -122,8 +125,8 @@ class Search:
                 return
             for lead in self._compile(leads):
                 if not self._fits(lead):
-                    scale = 1.02 * max(lead.scale, _scale(lead))
-                    if not self._propose(lead.solver, lead.family, self._limit, scale):
+                    scale, limit = 1.02 * max(lead.scale, _scale(lead)), self._limit - _code(lead)
+                    if not self._propose(lead.solver, lead.family, limit, scale):
                         self._propose_smaller(lead, scale)
 
     def _propose_smaller(self, lead: _Lead, scale: float) -> None:
@@ -152,6 +155,16 @@ class Search:
             if least < nearest and not self._fitting():
                 self._compile([lead])
 
+    def _try_without_temporaries(self) -> None:
+        """A TPU keeps a small program's temporaries on the chip, where they do not count."""
+        self._waiting.clear()
+        for solver, family in self._families:
+            if family.stored != "always":
+                self._propose(solver, family, self._limit, 0)
+        self._waiting.sort(key=lambda lead: lead.seconds)
+        if self._waiting:
+            self._compile(self._waiting[: self._finalists])
+
     def _explain(self) -> str:
         if not self._checked:
             return "The given shardings leave no way to split the batch. Check them, or give fewer."
@@ -164,23 +177,29 @@ class Search:
             f"{format_size(nearest.memory)} by XLA's count, which is "
             f"{format_size(nearest.memory - self._limit)} too much. "
         )
-        if growth := self._growth(model, _scale(nearest)):
+        if growth := self._growth(model, _scale(nearest), self._limit - _code(nearest)):
             text += f"By estimate, {devices * growth} devices would do. "
         else:
             text += "By estimate, no number of devices would do, as the arrays split no further. "
+        problem = model.problem
+        free = [
+            value.nbytes
+            for i, value in enumerate(problem.graph.outputs)
+            if i not in problem.feeds and problem.outputs[i] is None
+        ]
+        if sum(free) > self._limit / 4:
+            text += "Results are split only as the arguments are, so try out_shardings. "
         return text + "A smaller batch or rematerialisation may also help."
 
-    def _growth(self, model: Model, scale: float) -> int | None:
+    def _growth(self, model: Model, scale: float, limit: int) -> int | None:
         """By how many times the mesh must grow, with one of its axes or with a new one."""
         spare, factor = "+".join(model.shape) + "+", 2
-        while factor <= _MOST_GROWTH:
+        while factor <= _MOST_GROWTH and limit > 0:
             for name in [*model.shape, spare][-3:]:
                 shape = {**model.shape, name: model.shape.get(name, 1) * factor}
                 solver = Solver(Model(model.problem, shape, model.machine))
                 for family in _families(solver.model, fixed_roles=False):
-                    if family.stored == "where it pays" and solver.solve(
-                        family, self._limit, scale
-                    ):
+                    if family.stored == "where it pays" and solver.solve(family, limit, scale):
                         return factor
             factor *= 2
         return None
@@ -218,9 +237,13 @@ def _families(model: Model, fixed_roles: bool) -> Iterator[Family]:
                 yield Family(batch, "always")
 
 
+def _code(lead: _Lead) -> int:
+    return lead.facts.code if lead.facts else 0
+
+
 def _scale(lead: _Lead) -> float:
     cost = lead.draft.cost
-    return max(lead.memory - cost.resident, 0) / max(cost.temporary, 1)
+    return max(lead.memory - _code(lead) - cost.resident, 0) / max(cost.temporary, 1)
 
 
 def _alike(a: Draft, b: Draft) -> bool:
