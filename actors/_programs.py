@@ -1,6 +1,7 @@
 """Runs loaded programs, and moves their inputs and outputs."""
 
 import collections
+import functools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -75,12 +76,11 @@ class Runner:
             with state.trial(program_id):
                 return self.execute(instruction)
         try:
-            # First, so that the ring is read even if an array is missing.
-            hosted = from_host and [(at, program.put(at, data)) for at, data in from_host]
-            inputs = state.lookup(ids)
-            for position, array in hosted:
-                inputs.insert(position, array)
-            if program.donated:
+            inputs = self._gather(program, ids, from_host) if from_host else state.lookup(ids)
+            if len(program.donated) == len(ids) and not (from_host or self._reading):
+                for array_id in ids:
+                    del state.arrays[array_id]
+            elif program.donated:
                 self._give_up(program, ids, from_host)
             tokens = program.tokens
             effort = program.sampled and state.effort.seconds()
@@ -100,22 +100,32 @@ class Runner:
                     program.clock.efforts.append(min(state.effort.seconds() - effort, end - start))
                 program.sampled = program.shared and end - start > _WORTH_SAMPLING
             else:
-                state.watcher.add(
-                    instruction, lambda: self._watch(instruction, program, done, start)
-                )
+                watch = functools.partial(self._watch, instruction, program, done, start)
+                state.watcher.add(instruction, watch)
         except Exception as error:
             self._failed(instruction, program, error)
             return
         if tokens:
             program.tokens, outputs = outputs[: len(tokens)], outputs[len(tokens) :]
-        state.arrays.update(enumerate(outputs, seq + 1))
+        arrays = state.arrays
+        for output in outputs:
+            seq += 1
+            arrays[seq] = output
+
+    def _gather(self, program: Loaded, ids: list[int], from_host: list[Any]) -> list[Any]:
+        # These first, so that the ring is read even if an array is missing.
+        hosted = [(position, program.put(position, data)) for position, data in from_host]
+        inputs = self._state.lookup(ids)
+        for position, array in hosted:
+            inputs.insert(position, array)
+        return inputs
 
     def _give_up(self, program: Loaded, ids: list[int], from_host: list[Any]) -> None:
         if from_host:
             ids = list(ids)
             for position, _ in from_host:
                 ids.insert(position, 0)
-        donated = ids if len(ids) == len(program.donated) else [ids[i] for i in program.donated]
+        donated = [ids[position] for position in program.donated]
         if self._reading and not all(read.isdisjoint(donated) for read in list(self._reading)):
             self._state.drain()
         drop = self._state.arrays.pop

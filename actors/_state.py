@@ -44,8 +44,11 @@ class State:
         self.effort = Effort()
 
     def lookup(self, ids: Sequence[int]) -> list[Any]:
+        arrays, found = self.arrays, []
         try:
-            return list(map(self.arrays.__getitem__, ids))
+            for array_id in ids:  # quicker than a comprehension or `map` for a few
+                found.append(arrays[array_id])
+            return found
         except KeyError as missing:
             if isinstance(fault := self.objects.get(missing.args[0]), Fault):
                 raise Spoiled(fault) from None

@@ -86,8 +86,9 @@ class Array:
         self._type = array_type
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105  (a context manager would cost ten times the rest)
-            self._type.free(self._id)
+        try:
+            if self._id:
+                self._type.free(self._id)
         except AttributeError:  # an interrupt cut __init__ short
             pass
 

@@ -73,10 +73,9 @@ class Call:
             leaf for i in program.donated if type(leaves[leaf := program.kept[i]]) is Array
         ]
         dead: dict[ArrayType, ArrayType] = {}
-        self._dead = [
-            dead.get(live) or dead.setdefault(live, live.dead(f"donated to {program.name}"))
-            for live in (leaves[leaf]._type for leaf in self._donated)
-        ]
+        for live in {leaves[leaf]._type for leaf in self._donated}:
+            dead[live] = live.dead(f"donated to {program.name}")
+        self._deaths = [(leaf, dead[leaves[leaf]._type]) for leaf in self._donated]
         respell = _speller(mesh, [leaves[leaf]._type.array for leaf in self._on_device])
         self._outputs = [
             mesh._type(array._replace(sharding=found if array.sharding else respell(array, found)))
@@ -90,15 +89,16 @@ class Call:
         small = self._small
         captured: Any = ()
         if self._on_host:
-            values = [stored(leaves[leaf], t.array, t.stored_dtype) for _, leaf, t in self._on_host]
+            values = self._host_values(leaves)
             if not self._by_ring:
                 captured = self._capture(values)
-        handles = leaves if self._all_on_device else [leaves[leaf] for leaf in self._on_device]
+        handles = leaves if self._all_on_device else list(map(leaves.__getitem__, self._on_device))
         seq, ids, results = 0, [], []
         try:
             with stream.order:
-                ids = [handle._id for handle in handles]
-                if not all(ids) or (self._donated and len(set(ids)) < len(ids)):
+                for handle in handles:
+                    ids.append(handle._id)
+                if 0 in ids or (len(ids) > 1 and self._donated and len(set(ids)) < len(ids)):
                     self._check(leaves)
                 if self._by_ring:
                     ring = self._lender.ring
@@ -107,7 +107,7 @@ class Call:
                     else:
                         captured = self._capture(values)
                 made_id = seq = stream.reserve(len(outputs))
-                for leaf, dead in zip(self._donated, self._dead):  # noqa: B905
+                for leaf, dead in self._deaths:
                     handle = leaves[leaf]
                     handle._id, handle._type = 0, dead
                 instruction = (EXECUTE, seq, site, self._program_id, ids, captured)
@@ -130,6 +130,9 @@ class Call:
         if self._checks != (False, False):
             self._check_values(results)
         return self._unflatten(results)
+
+    def _host_values(self, leaves: list[Any]) -> list[np.ndarray]:
+        return [stored(leaves[leaf], t.array, t.stored_dtype) for _, leaf, t in self._on_host]
 
     def _capture(self, values: list[np.ndarray]) -> list[tuple[int, Any]]:
         return [

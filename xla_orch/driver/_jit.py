@@ -42,6 +42,8 @@ class Jitted:
         self._last: tuple[Any, Any] = (None, None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tracing():  # within another traced function, this one is part of it
+            return self._tracer.jitted(*args, **kwargs)
         if self._has_statics:
             dynamic, statics = self._split(args, kwargs)
             typed: Any = tuple([(place, type(value), value) for place, value in statics])
@@ -57,8 +59,6 @@ class Jitted:
             same = key == last_key
         except (TypeError, ValueError):  # an array where JAX wants something hashable
             same = False
-        if tracing():  # within another traced function, this one is part of it
-            return self._tracer.jitted(*args, **kwargs)
         if not same:
             call = self._find(key, leaves, statics)
         return call(leaves, self._mesh._stream.sites.here())
@@ -97,7 +97,7 @@ class Jitted:
             if compilation := compiled._executable.compilation:
                 self._mesh.cluster._compiler.log.watch(self._fn, compilation)
         if all(type(value) in _IMMUTABLE for _, value in statics):
-            self._last = (key, call)
+            self._last = (key, call.__call__)  # which is quicker to call
         return call
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Statics]:
