@@ -14,8 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install run test lint
 
+# Once all is there, it needs no network.
+INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python -e '.[$(EXTRAS)]'
 install: $(VENV)/bin/uv
-	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python -e '.[$(EXTRAS)]'
+	$(INSTALL) --offline 2>/dev/null || $(INSTALL)
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
