@@ -1,5 +1,6 @@
 """What leaves the driver, and what a relay sends back, read from the other end of a socket."""
 
+import contextlib
 import socket
 
 import pytest
@@ -8,7 +9,7 @@ from xla_orch.actors._relay import Fan
 from xla_orch.driver._blame import Member
 from xla_orch.driver._stream import Stream
 from xla_orch.protocol import _wire
-from xla_orch.protocol._instructions import CREDIT, EXECUTE, PRINT, PUT, REPLY
+from xla_orch.protocol._instructions import CREDIT, EXECUTE, FETCH, PRINT, PUT, REPLY
 
 
 @pytest.fixture
@@ -78,3 +79,18 @@ def test_a_relay_merges_like_replies_and_keeps_each_workers_order(pairs):
     [(merged, _)] = arrived(driver)
     assert ([1, 2], empty) in merged
     assert [[message for slots, message in merged if slot in slots] for slot in range(3)] == said
+
+
+@pytest.mark.parametrize("workers", [2, 12])  # which are polled in different ways
+def test_a_request_is_done_when_the_last_worker_has_answered(workers):
+    with contextlib.ExitStack() as stack:
+        ends = [[*map(stack.enter_context, socket.socketpair())] for _ in range(workers)]
+        members = [Member(rank, 0, "", "", None) for rank in range(workers)]
+        stream = Stream(0, members, [near for near, _ in ends], lambda error: None)
+        stack.callback(stream.close)
+        request = stream.ask(stream.group(range(workers)), FETCH, ((), ()))
+        for rank, (_, far) in enumerate(ends):
+            with pytest.raises(TimeoutError, match=f"of {workers} workers"):
+                stream.wait(request, timeout=0)
+            _wire.send(far, 0, (REPLY, request.seq, 0, rank))
+        assert stream.replies(request, timeout=60) == {rank: rank for rank in range(workers)}

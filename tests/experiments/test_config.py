@@ -202,6 +202,7 @@ def test_the_shipped_schema_is_current():
 def test_the_schema_takes_what_people_type_and_refuses_a_misspelt_key():
     validator = jsonschema.Draft202012Validator(json_schema())
     cluster = {"platform": "GPU", "devices": "${env:N}", "cache_size": "10GiB"}
+    cluster |= {"placement_timeout": "10m", "recover": {"wait": 0}}
     validator.validate({"cluster": cluster, "time_limit": "10m", "meshes": {"a": {"data": 2}}})
     assert not validator.is_valid({"cluster": {"device": 2}})
     assert not validator.is_valid({"cluster": {"devices": "two"}})
