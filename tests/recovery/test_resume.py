@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
 
 import xla_orch as xo
+from xla_orch.driver import _checkpoint_folder as folders
 from xla_orch.experiments import _fewer, _runner
+from xla_orch.experiments._checkpoints import Checkpoints
 from xla_orch.experiments._config import load_experiment
 from xla_orch.experiments._run import Run
 
@@ -133,6 +136,26 @@ def test_a_state_on_several_meshes_resumes_and_force_starts_over(run, counting):
     assert sorted(os.listdir(folder)) == ["4", "5", "6"]
     assert run(counting, "other", f"checkpoint.start_from={folder}")[0]["result"][0] == 6
     assert run(counting, "results", elsewhere, force=True)[0]["result"] == [0, 6, [6, 6], 6]
+
+
+def test_old_checkpoints_go_whichever_save_ends_last(run, counting, monkeypatch):
+    commit, last = folders.Draft.commit, threading.Event()
+
+    def first_one_last(draft):
+        if draft.target.location.endswith("/1"):
+            assert last.wait(60)
+        commit(draft)
+
+    def prune(self, folder, step, *rest):
+        original(self, folder, step, *rest)
+        if step == 6:
+            last.set()
+
+    original = Checkpoints._prune
+    monkeypatch.setattr(folders.Draft, "commit", first_one_last)
+    monkeypatch.setattr(Checkpoints, "_prune", prune)
+    assert run(counting, "results")[0]["status"] == "ok"
+    assert kept("results") == [4, 5, 6]
 
 
 def test_an_entry_that_does_not_come_back_to_save_is_stopped_all_the_same(run, counting):

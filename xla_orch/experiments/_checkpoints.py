@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -60,6 +61,8 @@ class Checkpoints:
         self._usable: bool | None = None
         self._saves: list[concurrent.futures.Future[None]] = []
         self._last: int | None = None  # the step that was saved or restored last
+        self._newest = 0  # of the steps whose save has ended
+        self._pruning = threading.Lock()
         self._pace = _Pace(cluster)
 
     @contextlib.contextmanager
@@ -146,8 +149,11 @@ class Checkpoints:
             done.set_exception(error)
             return
         try:
-            for old in [s for s in folders.steps(folder) if s <= step][: -self._settings.keep]:
-                with contextlib.suppress(FileNotFoundError):  # another save's pruning came first
+            with self._pruning:  # saves may end in any order
+                self._newest = newest = max(self._newest, step)
+                for old in [s for s in folders.steps(folder) if s <= newest][
+                    : -self._settings.keep
+                ]:
                     folders.remove(folder / str(old))
         except (OSError, ValueError) as error:
             _log.warning("An old checkpoint in %s cannot be removed: %s", folder, reason(error))
