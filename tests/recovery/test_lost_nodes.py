@@ -29,7 +29,7 @@ def test_a_short_chaos_run_changes_no_bit_and_leaves_no_process(tmp_path):
 
 
 SCRIPT = """
-    import chaos, os, signal, sys
+    import chaos, logging, os, signal, sys
     import numpy as np, ray
     import xla_orch as xo
     from xla_orch.experiments._config import load_experiment
@@ -37,6 +37,8 @@ SCRIPT = """
 
     nodes = chaos.start_nodes(2)
     sys.modules["nodes"] = nodes
+    said = []
+    logging.getLogger("xla_orch").addFilter(lambda record: not said.append(record.getMessage()))
 
     with xo.Cluster(devices=1, platform="cpu", recover=True, preflight="skip") as cluster:
         mesh = cluster.mesh({"x": 1})
@@ -52,6 +54,7 @@ SCRIPT = """
             chaos.kill_node(nodes, node.node_id)
         answer = xo.get_async(double(x))
         chaos._until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+        chaos._until(lambda: any("Waiting up to 600 s" in line for line in said))
         assert not answer.done()
         for _ in range(2):
             chaos.add_node(nodes, 1)
