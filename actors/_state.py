@@ -55,8 +55,11 @@ class State:
             raise
 
     def reply(self, seq: int, value: Any) -> None:
-        if not self.halted:
-            self.channel.send(REPLY, seq, value)
+        try:
+            if not self.halted:
+                self.channel.send(REPLY, seq, value)
+        except OSError:  # the driver has hung up, which the serving thread finds as it reads
+            pass
 
     @contextlib.contextmanager
     def trial(self, program_id: int) -> Iterator[None]:
