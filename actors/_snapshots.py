@@ -1,5 +1,6 @@
 """Sends what this worker holds to its keepers, and takes it back in a later gang."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -66,7 +67,8 @@ class Snapshots:
             self._sent = (seq, holders, {*unchanged, *fresh})
             # On a CPU, sending and the keepers' receiving take their time from the programs.
             shared = 2 * time.thread_time() if state.device.is_cpu else 0.0
-            state.reply(seq, ops.Taken(ids, stalled + shared))
+            with contextlib.suppress(OSError):  # the driver may have hung up meanwhile
+                state.reply(seq, ops.Taken(ids, stalled + shared))
 
         threading.Thread(target=send, name="xla_orch-snapshot", daemon=True).start()
 

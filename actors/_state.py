@@ -55,11 +55,8 @@ class State:
             raise
 
     def reply(self, seq: int, value: Any) -> None:
-        try:
-            if not self.halted:
-                self.channel.send(REPLY, seq, value)
-        except OSError:  # the driver has hung up, which the serving thread finds as it reads
-            pass
+        if not self.halted:
+            self.channel.send(REPLY, seq, value)
 
     @contextlib.contextmanager
     def trial(self, program_id: int) -> Iterator[None]:
