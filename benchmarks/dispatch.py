@@ -43,8 +43,10 @@ CASES: dict[str, tuple[tuple[Any, ...], bool, list[str]]] = {
 PLOTTED = (2, 8, 25, 80, 250, 800, 2500)  # rounds of the chained step
 
 
-def ours(mesh: xo.Mesh, step: _steps.Step, blocking: bool) -> Side:
-    fn, held = mesh.jit(step.fn, **step.options), [mesh.put(step.state, step.spec)]
+def ours(mesh: xo.Mesh, step: _steps.Step, blocking: bool, held: list[Any]) -> Side:
+    """`held` has the state between runs."""
+    fn = mesh.jit(step.fn, **step.options)
+    held.append(mesh.put(step.state, step.spec))
 
     def run(steps: int) -> None:
         state = held.pop()
@@ -184,7 +186,7 @@ def main() -> None:
         for name, (case, blocking, wanted) in cases.items():
             step = _steps.make(case)
             ray.get([peer.prepare.remote(case) for peer in peers])
-            sides = {OURS: ours(mesh, step, blocking), RAY: ray_calls(peers, step, blocking)}
+            sides = {OURS: ours(mesh, step, blocking, []), RAY: ray_calls(peers, step, blocking)}
             if PLAIN in wanted:
                 sides[PLAIN] = plain_loop(peers)
             if OBJECTS in wanted:

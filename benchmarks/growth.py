@@ -29,7 +29,8 @@ def growth(before: list[float], cluster: xo.Cluster) -> str:
 
 
 def many_steps(mesh: xo.Mesh, steps: int, laps: int = 10) -> None:
-    run = dispatch.ours(mesh, _steps.add(1), blocking=False)
+    held: list[Any] = []
+    run = dispatch.ours(mesh, _steps.add(1), False, held)
     run(1)
     before = resident(mesh.cluster)
     for lap in range(1, laps + 1):
@@ -37,16 +38,19 @@ def many_steps(mesh: xo.Mesh, steps: int, laps: int = 10) -> None:
         run(steps // laps)
         each = (time.perf_counter() - start) / (steps // laps) * 1e6
         print(f"{lap * steps // laps:9,} steps: {each:.1f} us each; {growth(before, mesh.cluster)}")
+    assert xo.get(held[0][-1])[0] == steps // laps * laps + 1
 
 
 def many_arrays(mesh: xo.Mesh, peers: list[Any], arrays: int) -> None:
     ray.get([peer.prepare.remote(("add", arrays)) for peer in peers])
-    run = dispatch.ours(mesh, _steps.add(arrays), blocking=False)
+    held: list[Any] = []
+    run = dispatch.ours(mesh, _steps.add(arrays), False, held)
     run(1)
     before, start, steps = resident(mesh.cluster), time.process_time(), 1_000_000 // arrays
     run(steps)
     driver = (time.process_time() - start) / steps / arrays * 1e6
     grown = growth(before, mesh.cluster)
+    assert xo.get(held[0][-1])[0] == steps + 1
     times = dispatch.race({"ours": run, "plain": dispatch.plain_loop(peers)}, 9, 0.5)
     ours, plain = (statistics.median(times[side]) / arrays * 1e6 for side in times)
     print(
