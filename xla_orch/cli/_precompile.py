@@ -44,9 +44,8 @@ def precompile(
         keys = experiment.cluster
         if not keys.get("topology"):
             raise ConfigError(f"Give --topology, such as v5e:4x4, or set it in {config}.")
-        with open_offline(
-            keys if cache_dir is None else {**keys, "cache_dir": cache_dir}
-        ) as cluster:
+        keys = keys if cache_dir is None else {**keys, "cache_dir": cache_dir}
+        with open_offline(keys) as cluster:
             rows = [row for case in experiment.cases for row in _compile(cluster, case)]
     if as_json:
         report = {

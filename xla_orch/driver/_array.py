@@ -28,7 +28,7 @@ class ArrayType:
         self.mesh = mesh
         self.array = array
         self.gone = gone  # for the type of a dead handle: "deleted", or "donated to ..."
-        self.free: Callable[[int], Any] = int if gone else mesh._group.freed.append
+        self.free: Callable[[int], Any] = mesh._group.freed.append
 
     def dead(self, reason: str) -> "ArrayType":
         return ArrayType(self.mesh, self.array, reason)

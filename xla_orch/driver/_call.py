@@ -72,9 +72,8 @@ class Call:
         self._donated = [
             leaf for i in program.donated if type(leaves[leaf := program.kept[i]]) is Array
         ]
-        dead: dict[ArrayType, ArrayType] = {}
-        for live in {leaves[leaf]._type for leaf in self._donated}:
-            dead[live] = live.dead(f"donated to {program.name}")
+        kinds = {leaves[leaf]._type for leaf in self._donated}
+        dead = {live: live.dead(f"donated to {program.name}") for live in kinds}
         self._deaths = [(leaf, dead[leaves[leaf]._type]) for leaf in self._donated]
         respell = _speller(mesh, [leaves[leaf]._type.array for leaf in self._on_device])
         self._outputs = [

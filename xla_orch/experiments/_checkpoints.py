@@ -150,10 +150,9 @@ class Checkpoints:
             return
         try:
             with self._pruning:  # saves may end in any order
-                self._newest = newest = max(self._newest, step)
-                for old in [s for s in folders.steps(folder) if s <= newest][
-                    : -self._settings.keep
-                ]:
+                self._newest = max(self._newest, step)
+                complete = [s for s in folders.steps(folder) if s <= self._newest]
+                for old in complete[: -self._settings.keep]:
                     folders.remove(folder / str(old))
         except (OSError, ValueError) as error:
             _log.warning("An old checkpoint in %s cannot be removed: %s", folder, reason(error))

@@ -51,12 +51,11 @@ def compare(before: Sequence[Record], after: Sequence[Record], limits: Limits) -
             "There is nothing to compare: no case that ended ok in the first folder has the name "
             "or the config of one in the second. To compare two cases, name their own folders."
         )
-    logged = {name for a, _ in pairs for name in a.series()}
-    if limits.metric != LOSS and limits.metric not in logged:  # or a typo would pass every run
-        hint = suggest(limits.metric, logged)
-        raise ConfigError(
-            f"No case in the first folder logged the metric {limits.metric!r}. {hint}"
-        )
+    if limits.metric != LOSS:  # or a typo would pass every run
+        logged = {name for a, _ in pairs for name in a.series()}
+        if limits.metric not in logged:
+            problem = f"No case in the first folder logged the metric {limits.metric!r}."
+            raise ConfigError(f"{problem} {suggest(limits.metric, logged)}")
     comparison = Comparison()
     for a, b in pairs:
         if b is None:

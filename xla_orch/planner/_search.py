@@ -156,7 +156,7 @@ class Search:
                 self._compile([lead])
 
     def _try_without_temporaries(self) -> None:
-        """A TPU keeps a small program's temporaries on the chip, where they do not count."""
+        """The TPU compiler may count far fewer of a small program's than any estimate does."""
         self._waiting.clear()
         for solver, family in self._families:
             if family.stored != "always":
